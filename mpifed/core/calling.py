@@ -1,0 +1,59 @@
+"""Calling a user's function with just the inputs that it names."""
+
+import inspect
+from collections.abc import Callable, Collection
+from typing import Any
+
+from mpifed.core.errors import InputError, suggest
+
+
+class Wishes:
+    """What a function asks for, out of `offered`. Its first parameter may have any name.
+
+    >>> def halve(anything, rng, by=2):
+    ...     return anything / by
+    >>> wishes = Wishes(halve, ("update", "rng", "state"), "halve")
+    >>> wishes.names, wishes.call({"update": 3, "rng": None}.get)
+    (('update', 'rng'), 1.5)
+    """
+
+    def __init__(self, function: Callable[..., Any], offered: Collection[str], label: str) -> None:
+        if not callable(function):
+            raise InputError(f"{label} is a {type(function).__name__}, not a function.")
+        self._function, self._has_main = function, False
+        main, names = next(iter(offered)), []
+        for index, parameter in enumerate(_parameters(function, main)):
+            if index == 0 and parameter.name not in offered and _is_positional(parameter):
+                self._has_main = True
+                names.append(main)
+            elif parameter.default is not parameter.empty or _is_variadic(parameter):
+                continue
+            elif parameter.name in offered:
+                names.append(parameter.name)
+            else:
+                raise InputError(
+                    f"{label} needs a value for {parameter.name}: give it in the spec, or name "
+                    f"what mpifed supplies. {suggest(parameter.name, offered)}"
+                )
+        self.names = tuple(names)
+
+    def call(self, supply: Callable[[str], Any]) -> Any:
+        """`supply` is asked only for what the function names, in its order."""
+        values = [(name, supply(name)) for name in self.names]
+        cut = int(self._has_main)
+        return self._function(*(value for _, value in values[:cut]), **dict(values[cut:]))
+
+
+def _parameters(function: Callable[..., Any], main: str) -> list[inspect.Parameter]:
+    try:
+        return list(inspect.signature(function).parameters.values())
+    except ValueError:  # some functions written in C do not tell
+        return [inspect.Parameter(f"_{main}", inspect.Parameter.POSITIONAL_ONLY)]
+
+
+def _is_positional(parameter: inspect.Parameter) -> bool:
+    return parameter.kind <= parameter.VAR_POSITIONAL
+
+
+def _is_variadic(parameter: inspect.Parameter) -> bool:
+    return parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
