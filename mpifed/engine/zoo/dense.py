@@ -32,6 +32,15 @@ def mlp(input_shape: Shape, num_classes: int, *, hidden: tuple[Count, ...] = (20
     return stack(input_shape, layers.Flatten(), *dense, layers.Dense(num_classes))
 
 
+def census_mlp(input_shape: Shape, num_classes: int) -> "Model":
+    """256 ReLU units with dropout: the census model of Bhagoji et al. 2019, arXiv:1811.12470."""
+    from keras import layers
+
+    # The study's code declares a second hidden layer, but only one reaches the output.
+    hidden = [layers.Dense(256, activation="relu"), layers.Dropout(0.5)]
+    return stack(input_shape, layers.Flatten(), *hidden, layers.Dense(num_classes))
+
+
 def stack(input_shape: Shape, *layers: Any, dtype: str = "float32") -> "Model":
     import keras
 

@@ -20,6 +20,23 @@ def cifar_cnn(input_shape: Shape, num_classes: int) -> "Model":
     return _plain_cnn(input_shape, num_classes, filters=(64, 64), units=(384, 192))
 
 
+def fashion_cnn(input_shape: Shape, num_classes: int) -> "Model":
+    """Two 5×5 convolutions, no pooling, dropout: the Fashion-MNIST CNN of Bhagoji et al. 2019."""
+    from keras import layers
+
+    _need_images(input_shape, smallest=9)
+    return stack(
+        input_shape,
+        layers.Conv2D(64, 5, activation="relu"),
+        layers.Conv2D(64, 5, activation="relu"),
+        layers.Dropout(0.25),
+        layers.Flatten(),
+        layers.Dense(128, activation="relu"),
+        layers.Dropout(0.5),
+        layers.Dense(num_classes),
+    )
+
+
 def resnet18(input_shape: Shape, num_classes: int, *, groups: Count = 2) -> "Model":
     """ResNet-18 (He et al. 2016) with GroupNorm; images of up to 64 pixels get a 3×3 stem."""
     import keras
