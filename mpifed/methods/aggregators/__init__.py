@@ -1,0 +1,52 @@
+"""Rules that turn a round's updates into one. A new one is a subclass of Rule and a line here."""
+
+from dataclasses import replace
+
+from mpifed.core.calling import Wishes
+from mpifed.core.catalog import Catalog
+from mpifed.core.specs import Spec
+from mpifed.methods.aggregators import averages, coordinates, custom, krum
+from mpifed.methods.aggregators.base import Cohort, Rule, Verdict
+from mpifed.methods.aggregators.distances import squared_distances
+from mpifed.methods.aggregators.rows import weighted_mean
+
+__all__ = [
+    "AGGREGATORS",
+    "Cohort",
+    "Rule",
+    "Verdict",
+    "make_rule",
+    "squared_distances",
+    "weighted_mean",
+]
+
+AGGREGATORS: Catalog[Rule] = Catalog(
+    "aggregator",
+    {
+        "mean": averages.Mean,
+        "krum": krum.Krum,
+        "multi-krum": krum.MultiKrum,
+        "median": coordinates.Median,
+        "coomed": coordinates.Median,
+        "trimmed-mean": coordinates.TrimmedMean,
+        "bulyan": krum.Bulyan,
+        "geometric-median": averages.GeometricMedian,
+        "centered-clipping": averages.CenteredClipping,
+        "norm-clipping": averages.NormClipping,
+        "fltrust": averages.FLTrust,
+    },
+)
+
+
+def make_rule(spec: Spec, expected_attackers: int = 0) -> Rule:
+    """The rule that `spec` names. If its formula needs an `f`, the default is the attackers.
+
+    >>> [make_rule(Spec.parse(text), 4).describe() for text in ("krum", "median", "mean:pre=nnm")]
+    ['krum:f=4', 'median', 'mean:f=4,pre=nnm']
+    """
+    rule = AGGREGATORS.make(spec)
+    if not isinstance(rule, Rule):
+        return custom.CustomRule(Wishes(rule, custom.OFFERED, str(spec)), str(spec))
+    if rule.f is None and (rule.uses_f or rule.pre == "nnm"):
+        return replace(rule, f=expected_attackers)
+    return rule

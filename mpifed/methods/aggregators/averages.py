@@ -1,0 +1,148 @@
+"""Rules that give a weighted sum of the updates, and differ in how they find the weights."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from mpifed.core.errors import InputError, RunError
+from mpifed.core.values import Count, Positive
+from mpifed.methods.aggregators.base import Cohort, Rule, Verdict
+from mpifed.methods.aggregators.rows import Rows
+
+
+@dataclass(frozen=True)
+class Mean(Rule):
+    """The mean, weighted by examples. One bad update can move it anywhere.
+
+    >>> Mean()(np.array([[1.0], [5.0]]), Cohort(examples=np.array([3, 1])))
+    array([2.], dtype=float32)
+    """
+
+    name = "mean"
+
+    @property
+    def is_plain_mean(self) -> bool:
+        return self.pre is None
+
+    def combine(self, rows: Rows, cohort: Cohort) -> Verdict:
+        examples = np.asarray(cohort.examples, np.float64)
+        if not examples.sum() > 0:
+            raise RunError(
+                f"the updates of round {cohort.round} have no examples to weigh them by."
+            )
+        return Verdict(rows.mean(examples))
+
+
+@dataclass(frozen=True)
+class GeometricMedian(Rule):
+    """Steps from the mean towards the point with the least sum of distances to the updates.
+
+    Pillutla et al. 2022, arXiv:1912.13445. Distances count as at least `nu`. A step leaves about
+    f / (n − f) of the attackers' pull, so huge updates call for more `iterations`.
+
+    >>> GeometricMedian(iterations=30)(np.array([[1.0], [2.0], [900.0]])).round(3)
+    array([2.], dtype=float32)
+    """
+
+    iterations: Count = 3
+    nu: Positive = 1e-6
+
+    name = "geometric-median"
+
+    @property
+    def least_rows(self) -> int:
+        return 2 * self.faults + 1
+
+    def combine(self, rows: Rows, cohort: Cohort) -> Verdict:
+        point = rows.mean(np.ones(len(rows)))
+        for _ in range(self.iterations):
+            lengths = np.maximum(rows.lengths(point), self.nu)
+            point = rows.mean(lengths.min() / lengths)  # at most 1, however small nu is
+        return Verdict(point)
+
+
+@dataclass(frozen=True)
+class CenteredClipping(Rule):
+    """The mean, with each update pulled to within `tau` of the last round's aggregate.
+
+    Karimireddy et al. 2021, arXiv:2012.10333. Each of the `iterations` starts from the last.
+
+    >>> rule, cohort = CenteredClipping(tau=2), Cohort()
+    >>> [rule(np.array([[3.0], [900.0]]), cohort).item() for _ in range(2)]
+    [2.0, 3.5]
+    """
+
+    tau: Positive = 1.0
+    iterations: Count = 1
+
+    name = "centered-clipping"
+
+    @property
+    def least_rows(self) -> int:
+        return 2 * self.faults + 1
+
+    def combine(self, rows: Rows, cohort: Cohort) -> Verdict:
+        center = np.zeros(rows.width) + cohort.state.get("center", 0)
+        for _ in range(self.iterations):
+            scales = _clipping_scales(rows.lengths(center), self.tau)
+            center *= 1 - scales.mean()
+            center += rows.weighted_sum(scales / len(rows))
+        cohort.state["center"] = center.astype(np.float32)
+        return Verdict(center)
+
+
+@dataclass(frozen=True)
+class NormClipping(Rule):
+    """The mean, with each update cut to a length of at most `tau`.
+
+    Sun et al. 2019, arXiv:1911.07963.
+
+    >>> NormClipping(tau=5)(np.array([[1.0, 0.0], [300.0, 400.0]]))
+    array([2., 2.], dtype=float32)
+    """
+
+    tau: Positive = 1.0
+
+    name = "norm-clipping"
+
+    def combine(self, rows: Rows, cohort: Cohort) -> Verdict:
+        return Verdict(rows.weighted_sum(_clipping_scales(rows.lengths(), self.tau) / len(rows)))
+
+
+@dataclass(frozen=True)
+class FLTrust(Rule):
+    """Trust each update by its cosine to the server's own, trained on `rows` clean examples.
+
+    Cao et al. 2021, arXiv:2012.13995. Updates are scaled to the length of the server's. If none
+    earns any trust, the result is zero.
+
+    >>> cohort = Cohort(train_root=lambda rows: np.array([1.0, 0.0]))
+    >>> FLTrust().judge(np.array([[3.0, 4.0], [2.0, 0.0], [-1.0, 1.0]]), cohort)
+    Verdict(delta=array([0.85, 0.3 ], dtype=float32), kept=array([ True,  True, False]))
+    """
+
+    rows: Count = 100
+
+    name = "fltrust"
+
+    def combine(self, rows: Rows, cohort: Cohort) -> Verdict:
+        if cohort.train_root is None:
+            raise InputError("fltrust needs the server's own update: give the cohort a train_root.")
+        root = np.asarray(cohort.train_root(self.rows), np.float64)
+        if root.shape != (rows.width,) or not np.isfinite(root).all():
+            raise RunError(
+                f"fltrust: the server's own update in round {cohort.round} is not a vector of "
+                f"{rows.width:,} finite numbers."
+            )
+        products = rows.total(lambda columns: (rows.block(columns) * root[columns]).sum(axis=1))
+        kept = products > 0
+        if not kept.any():
+            return Verdict(np.zeros(rows.width), kept)
+        trusted, root_length = rows.take(kept), np.sqrt(np.square(root).sum())
+        lengths = trusted.lengths()
+        trust = products[kept] / (lengths * root_length)
+        return Verdict(trusted.weighted_sum(trust / trust.sum() * root_length / lengths), kept)
+
+
+def _clipping_scales(lengths: np.ndarray, tau: float) -> np.ndarray:
+    return tau / np.maximum(lengths, tau)

@@ -1,0 +1,162 @@
+"""What all rules share: their inputs and result, the limits on `f`, and the pre-steps."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, ClassVar, Literal, NamedTuple, Self
+
+import numpy as np
+
+from mpifed.core.errors import InputError, RunError
+from mpifed.core.specs import Spec
+from mpifed.core.values import Count, Whole
+from mpifed.methods.aggregators.mixing import mix_buckets, mix_neighbours
+from mpifed.methods.aggregators.rows import Rows
+
+
+@dataclass
+class Cohort:
+    """What a rule may know of a round, besides its updates."""
+
+    clients: np.ndarray | None = None  # ascending ids, one per row; by default 0, 1, ...
+    examples: np.ndarray | None = None  # each row's weight in a mean; by default equal
+    weights: np.ndarray | None = None  # the global ones
+    round: int = 1
+    rng: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
+    state: dict[str, Any] = field(default_factory=dict)  # all that lasts between rounds
+    dropped: int = 0  # updates that were not finite, and have no row
+    train_root: Callable[[int], np.ndarray] | None = None  # the update from so many clean rows
+    threads: int = 1
+
+
+class Verdict(NamedTuple):
+    """The aggregate, and for each row whether it was kept: None if no choice was made.
+
+    After a pre-step, an update is kept if it went into any mean that the rule kept.
+    """
+
+    delta: np.ndarray
+    kept: np.ndarray | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rule:
+    """Turns the updates of a round, one row per client in the order of their ids, into one.
+
+    `f` is the number of bad updates to withstand. Those that are not finite are dropped first,
+    and count against it. Ties go to the lowest id. A subclass writes `combine`.
+    """
+
+    f: Whole | None = None
+    pre: Literal["nnm", "bucketing"] | None = None
+    bucket: Count = 2
+
+    name: ClassVar[str]
+    # The parameters that raise `least_cohort`, each with its lowest value.
+    _limits: ClassVar[dict[str, int]] = {"f": 0, "b": 0, "m": 1, "bucket": 1}
+
+    def combine(self, rows: Rows, cohort: Cohort) -> Verdict:
+        """The rule proper, on rows that are finite and enough. The delta may be float64."""
+        raise NotImplementedError
+
+    @property
+    def least_rows(self) -> int:
+        """How many rows `combine` needs."""
+        return 1
+
+    @property
+    def uses_f(self) -> bool:
+        """Whether `f` enters the formula of `combine`, and not just its precondition."""
+        return False
+
+    @property
+    def faults(self) -> int:
+        return self.f or 0
+
+    @property
+    def is_plain_mean(self) -> bool:
+        """Whether a weighted sum gives the result, so that no one needs to hold every update."""
+        return False
+
+    @property
+    def copies(self) -> float:
+        """Peak memory as a multiple of the updates' size, apart from a few single vectors."""
+        return 2.25 if self.pre else 1.25
+
+    @property
+    def least_cohort(self) -> int:
+        if self.pre == "bucketing":
+            return (self.least_rows - 1) * self.bucket + 1
+        return max(self.least_rows, 2 * self.faults + 1 if self.pre == "nnm" else 1)
+
+    def describe(self) -> str:
+        """The rule as a spec, without the parameters that are at their defaults."""
+        return str(Spec(self.name, self._settings()))
+
+    def after_dropping(self, count: int) -> Self:
+        """The rule for what is left once `count` bad updates are gone."""
+        return replace(self, f=max(self.f - count, 0)) if self.f and count else self
+
+    def check(self, n: int) -> None:
+        """Refuse a cohort of `n` if it is too small."""
+        if n < self.least_cohort:
+            raise InputError(f"{self._need()}, and the cohort has {n}. {self._advice(n)}")
+
+    def judge(self, updates: np.ndarray, cohort: Cohort | None = None) -> Verdict:
+        cohort = cohort or Cohort()
+        table = np.asarray(updates, np.float32)
+        if table.ndim != 2:
+            raise InputError(f"updates need one row per client, not the shape {table.shape}.")
+        rows = Rows.of(table, cohort.threads)
+        finite = rows.are_finite()
+        rows = rows.take(finite)
+        dropped = cohort.dropped + len(table) - len(rows)
+        rule = self.after_dropping(dropped)
+        if len(rows) < rule.least_cohort:
+            cause = f", after dropping {dropped} that were not finite" if dropped else ""
+            raise RunError(f"{rule._need()}, and round {cohort.round} has {len(rows)}{cause}.")
+        clients = np.arange(len(table)) if cohort.clients is None else np.asarray(cohort.clients)
+        examples = np.ones(len(table)) if cohort.examples is None else np.asarray(cohort.examples)
+        cohort = replace(cohort, clients=clients[finite], examples=examples[finite])
+        delta, chosen = rule._mix_and_combine(rows, cohort)
+        with np.errstate(over="ignore"):
+            delta = delta.astype(np.float32)  # a copy, since the table is used again
+        if not np.isfinite(delta).all():
+            raise RunError(f"the result of {self.describe()} is not finite in float32.")
+        if chosen is None:
+            return Verdict(delta, None if finite.all() else finite)
+        kept = np.zeros(len(table), bool)
+        kept[finite] = chosen
+        return Verdict(delta, kept)
+
+    def __call__(self, updates: np.ndarray, cohort: Cohort | None = None) -> np.ndarray:
+        return self.judge(updates, cohort).delta
+
+    def _mix_and_combine(self, rows: Rows, cohort: Cohort) -> Verdict:
+        if self.pre is None:
+            return self.combine(rows, cohort)
+        if self.pre == "nnm":
+            rows, members = mix_neighbours(rows, self.faults)
+        else:
+            rows, members = mix_buckets(rows, self.bucket, cohort.rng)
+            examples = np.array([np.asarray(cohort.examples)[mask].sum() for mask in members])
+            cohort = replace(cohort, clients=None, examples=examples)
+        delta, chosen = self.combine(rows, cohort)
+        return Verdict(delta, None if chosen is None else members[chosen].any(axis=0))
+
+    def _settings(self) -> dict[str, Any]:
+        declared = sorted(fields(self), key=lambda each: each.kw_only is True)
+        values = ((each, getattr(self, each.name)) for each in declared)
+        return {each.name: value for each, value in values if value != each.default}
+
+    def _need(self) -> str:
+        settings = ", ".join(f"{key}={value}" for key, value in self._settings().items())
+        rule = f"{self.name} with {settings}" if settings else self.name
+        return f"{rule} needs at least {self.least_cohort} update{'s' * (self.least_cohort > 1)}"
+
+    def _advice(self, n: int) -> str:
+        for key, lowest in self._limits.items():
+            for value in range(min((getattr(self, key, None) or 0) - 1, n), lowest - 1, -1):
+                change: dict[str, Any] = {key: value}
+                if replace(self, **change).least_cohort <= n:
+                    return f"Lower {key} to {value}, or take more clients in a round."
+        return "Take more clients in a round."

@@ -1,0 +1,103 @@
+"""Rules that treat each coordinate by itself, from the order of its values."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from mpifed.core.values import Whole
+from mpifed.methods.aggregators.base import Cohort, Rule, Verdict
+from mpifed.methods.aggregators.rows import Rows
+
+
+@dataclass(frozen=True)
+class Median(Rule):
+    """The median of each coordinate.
+
+    Yin et al. 2018, arXiv:1803.01498. Of an even number, it is the mean of the middle two.
+
+    >>> Median()(np.array([[1.0], [2.0], [4.0], [900.0]]))
+    array([3.], dtype=float32)
+    """
+
+    name = "median"
+
+    @property
+    def least_rows(self) -> int:
+        return 2 * self.faults + 1
+
+    def combine(self, rows: Rows, cohort: Cohort) -> Verdict:
+        delta = np.empty(rows.width, np.float32)
+        return Verdict(rows.fill(delta, lambda columns: _middle(_sorted(rows.block(columns)))))
+
+
+@dataclass(frozen=True)
+class TrimmedMean(Rule):
+    """The mean of each coordinate without its `b` lowest and `b` highest values (b = f).
+
+    Yin et al. 2018, arXiv:1803.01498.
+
+    >>> TrimmedMean(b=1)(np.array([[1.0], [2.0], [3.0], [7.0], [900.0]]))
+    array([4.], dtype=float32)
+    """
+
+    b: Whole | None = None
+
+    name = "trimmed-mean"
+
+    @property
+    def uses_f(self) -> bool:
+        return self.b is None
+
+    @property
+    def trim(self) -> int:
+        return self.faults if self.b is None else self.b
+
+    @property
+    def least_rows(self) -> int:
+        return 2 * self.trim + 1
+
+    def combine(self, rows: Rows, cohort: Cohort) -> Verdict:
+        inner = slice(self.trim, len(rows) - self.trim)
+
+        def means(columns: slice) -> np.ndarray:
+            return _sorted(rows.block(columns))[:, inner].mean(axis=1, dtype=np.float64)
+
+        return Verdict(rows.fill(np.empty(rows.width, np.float32), means))
+
+
+def mean_around_median(rows: Rows, count: int) -> np.ndarray:
+    """For each coordinate, the mean of the `count` values nearest its median."""
+    spare = len(rows) - count
+    # Once sorted, those values are adjacent. Line k marks the window that starts at k.
+    offsets = np.arange(len(rows)) - np.arange(spare + 1)[:, None]
+    windows = ((offsets >= 0) & (offsets < count)).astype(np.float64)
+
+    def means(columns: slice) -> np.ndarray:
+        block = rows.block(columns)
+        values = _sorted(block).astype(np.float64)
+        median = _middle(values)[:, None]
+        # The window moves up for as long as the value that leaves is farther than the newcomer.
+        below, above = median - values[:, :spare], values[:, count:] - median
+        values *= windows[(below > above).sum(axis=1)]
+        sums = values.sum(axis=1)
+        # Between two values equally far on either side, the ids decide, which sorting has lost.
+        if (ties := (below == above) & (below > 0)).any():
+            tied = ties.any(axis=1)
+            by_id = block.T[tied].astype(np.float64)
+            nearest = np.argsort(np.abs(by_id - median[tied]), kind="stable")[:, :count]
+            sums[tied] = np.take_along_axis(by_id, nearest, axis=1).sum(axis=1)
+        return sums / count
+
+    return rows.fill(np.empty(rows.width, np.float32), means)
+
+
+def _sorted(block: np.ndarray) -> np.ndarray:
+    """A line for each column. NumPy sorts adjacent values with SIMD, faster than it selects."""
+    values = block.T.copy()
+    values.sort()
+    return values
+
+
+def _middle(values: np.ndarray) -> np.ndarray:
+    n = values.shape[1]
+    return np.add(values[:, (n - 1) // 2], values[:, n // 2], dtype=np.float64) / 2

@@ -1,0 +1,66 @@
+"""The distances between all updates, at the speed of a matrix product."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from mpifed.methods.aggregators.rows import Rows
+
+# |a|² + |b|² − 2a·b has lost four of its digits once it is this small a share of |a|² + |b|².
+_CANCELLED = 1e-4
+
+
+def squared_distances(
+    updates: np.ndarray, threads: int = 1, columns: Sequence[slice] | None = None
+) -> np.ndarray:
+    """The symmetric matrix of squared distances between rows, over all columns or some ranges.
+
+    Identical rows are exactly 0 apart, and exactly as far from any other. The distances of a row
+    that is not finite are not finite.
+
+    >>> squared_distances(np.array([[1e30, 0], [1e30, 3], [1e30, 0]], np.float32))
+    array([[0., 9., 0.],
+           [9., 0., 9.],
+           [0., 9., 0.]])
+    """
+    return between(Rows.of(updates, threads), columns)
+
+
+def between(rows: Rows, columns: Sequence[slice] | None = None) -> np.ndarray:
+    if not len(rows):
+        return np.zeros((0, 0))
+    distances, in_doubt = _by_products(rows, columns)
+    # No one origin suits all pairs, and an attacker could drag it away. So rows that lie close
+    # together are measured again from one of them, which settles at least all pairs of that one.
+    while in_doubt.any():
+        origin = in_doubt.any(axis=1).argmax()
+        group = np.union1d(np.flatnonzero(in_doubt[origin]), [origin])
+        again, still_in_doubt = _by_products(rows.take(group), columns, rows.index[origin])
+        pairs = np.ix_(group, group)
+        distances[pairs] = np.where(in_doubt[pairs], again, distances[pairs])
+        in_doubt[pairs] &= still_in_doubt
+    # BLAS rounds a product by its place in the matrix, so twins take the first one's distances.
+    first_twin = (distances == 0).argmax(axis=1)
+    return distances[np.ix_(first_twin, first_twin)]
+
+
+def _by_products(
+    rows: Rows, columns: Sequence[slice] | None, origin: int | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """The distances, and which of them cancellation has spoiled. `origin` is a row of the table."""
+
+    def products(part: slice) -> np.ndarray:
+        block = rows.block(part).astype(np.float64)
+        if origin is not None:
+            block -= rows.table[origin, part].astype(np.float64)
+        with np.errstate(invalid="ignore"):
+            return block @ block.T
+
+    with np.errstate(invalid="ignore"):
+        gram = np.zeros((len(rows), len(rows))) + rows.total(products, columns)
+        scale = np.add.outer(gram.diagonal(), gram.diagonal())
+        distances = scale - (gram + gram.T)
+    in_doubt = distances < _CANCELLED * scale
+    np.fill_diagonal(distances, 0)
+    np.fill_diagonal(in_doubt, False)
+    return distances, in_doubt
