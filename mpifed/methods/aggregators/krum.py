@@ -67,7 +67,8 @@ class MultiKrum(Krum):
 class Bulyan(Rule):
     """Krum picks n − 2f updates; each coordinate averages the n − 4f nearest their median.
 
-    El Mhamdi et al. 2018, arXiv:1802.07927.
+    El Mhamdi et al. 2018, arXiv:1802.07927. The last pick counts f − 1 neighbours, so one of f
+    identical attackers is kept however far off they are. The second stage leaves its values out.
 
     >>> Bulyan(f=1)(np.array([[1.0], [2.0], [3.0], [4.0], [6.0], [9.0], [900.0]]))
     array([3.], dtype=float32)

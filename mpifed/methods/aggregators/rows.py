@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-_BLOCK_VALUES = 2**16  # in float64, a block fits the cache of one core
+_BLOCK_VALUES = 2**17  # enough to outweigh Python's overhead, and still in the cache
 _LEAST_BLOCK_WIDTH = 256
 _STRIPE_WIDTH = 2**15  # the columns that a thread takes on at a time
 
@@ -62,7 +62,7 @@ class Rows:
         return out
 
     def are_finite(self) -> np.ndarray:
-        return self.total(lambda columns: ~np.isfinite(self.block(columns)).all(axis=1)) == 0
+        return np.array([np.isfinite(self.table[row]).all() for row in self.index], bool)
 
     def lengths(self, origin: np.ndarray | None = None) -> np.ndarray:
         """How far each row lies from `origin`, or from zero."""
