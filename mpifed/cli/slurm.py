@@ -114,16 +114,11 @@ def _prepare_data(settings: Settings, ranks: int) -> None:
     """Compute nodes may have no network, and a mistake found there costs a wait in the queue."""
     from mpifed.data.federation import Federation, Prepared
     from mpifed.results.folder import check_writable
-    from mpifed.runtime.columns import check_columns
-    from mpifed.runtime.defaults import with_defaults
-    from mpifed.runtime.plan import cohort_size
+    from mpifed.runtime.setup import fit_to_data
 
     check_writable(Path(settings.results).expanduser())
     workers = ranks if settings.server_trains else max(1, ranks - 1)
-    data = Federation(Prepared.make(settings, workers), settings)
-    settings = with_defaults(settings, data)
-    check_columns(settings, data.train.head.task)
-    cohort_size(settings, data.sizes)
+    fit_to_data(settings, Federation(Prepared.make(settings, workers), settings))
 
 
 def _submit(script: str) -> str:

@@ -1,14 +1,18 @@
 """What a rank may use: its host, cores and GPUs, found without loading TensorFlow."""
 
+import functools
 import math
 import os
 import resource
 import socket
 import subprocess
 import sys
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+import psutil
 
 
 @dataclass(frozen=True)
@@ -42,19 +46,39 @@ def cgroup_cpus(
     membership: Path = Path("/proc/self/cgroup"), mount: Path = Path("/sys/fs/cgroup")
 ) -> float:
     """The tightest CPU quota of this process's cgroup and those above it, version 1 or 2."""
-    limit = math.inf
+    files = ("cpu.cfs_quota_us", "cpu.cfs_period_us"), ("cpu.max",)
+    limits = _cgroup_numbers("cpu", *files, membership, mount)
+    return min((quota / period for quota, period in limits if quota > 0), default=math.inf)
+
+
+def free_memory(
+    membership: Path = Path("/proc/self/cgroup"), mount: Path = Path("/sys/fs/cgroup")
+) -> float:
+    """The bytes that this process may yet take: what the host has free, within a job's limit."""
+    limits = _cgroup_numbers(
+        "memory", ("memory.limit_in_bytes",), ("memory.max",), membership, mount
+    )
+    taken = psutil.Process().memory_info().rss
+    return max(min([psutil.virtual_memory().available, *(limit - taken for [limit] in limits)]), 0)
+
+
+@functools.cache
+def own_cores() -> int:
+    return max(1, int(min(len(_cores()), cgroup_cpus(), _slurm_count("SLURM_CPUS_PER_TASK"))))
+
+
+def _cgroup_numbers(
+    controller: str, in_v1: Sequence[str], in_v2: Sequence[str], membership: Path, mount: Path
+) -> Iterator[list[int]]:
     for line in membership.read_text().splitlines() if membership.exists() else ():
         _, controllers, path = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
+        if controllers and controller not in controllers.split(","):
             continue
-        files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-        own = Path(path.lstrip("/"))
+        own, files = Path(path.lstrip("/")), in_v1 if controllers else in_v2
         for group in (own, *own.parents):
             with suppress(OSError, ValueError):  # no such file, or "max"
                 texts = [(mount / controllers / group / file).read_text() for file in files]
-                quota, period = map(int, " ".join(texts).split())
-                limit = min(limit, quota / period if quota > 0 else math.inf)
-    return limit
+                yield list(map(int, " ".join(texts).split()))
 
 
 def _slurm_count(name: str) -> float:

@@ -4,6 +4,7 @@ import os
 import pickle
 import threading
 import time
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn, TypeVar
@@ -105,6 +106,25 @@ class World:
         parts = np.split(joined, np.cumsum(lengths)[:-1]) if is_root else []
         return [pickle.loads(part.data) for part in parts]
 
+    def gather_rows(self, rows: dict[int, np.ndarray], width: int) -> tuple[list[int], np.ndarray]:
+        """All ranks' float32 rows as one table on rank 0, sorted by their keys, and those keys.
+
+        Each row goes straight to its place and leaves `rows`, so none is held twice for long.
+        """
+        own = sorted(rows)
+        by_rank = self.gather(own)
+        keys = sorted(key for listed in by_rank for key in listed)
+        table = np.empty((len(keys), width), np.float32)
+        for slot in range(self.broadcast(max(map(len, by_rank), default=0))):
+            row = rows.pop(own[slot]) if slot < len(own) else np.empty(0, np.float32)
+            counts = [int(slot < len(listed)) for listed in by_rank]
+            places = [bisect_left(keys, listed[slot]) if listed[slot:] else 0 for listed in by_rank]
+            if self.size == 1:
+                table[places[0]] = row
+            else:
+                self._gather_into(table, np.ascontiguousarray(row, np.float32), counts, places)
+        return keys, table
+
     def scatter(self, messages: Sequence[T]) -> T:
         """Each rank's own one of rank 0's messages."""
         if self.size == 1:
@@ -167,6 +187,22 @@ class World:
             _mpi_lock.acquire(timeout=2)
             self._mpi.COMM_WORLD.Abort(exit_status)
         os._exit(exit_status)
+
+    def _gather_into(
+        self, table: np.ndarray, row: np.ndarray, counts: list[int], places: list[int]
+    ) -> None:
+        """Places are counted in rows, as counted in numbers they could overflow 32 bits."""
+        width, step = table.shape[1], MAX_MESSAGE_BYTES // 4
+        for first in range(0, width, step):
+            with _mpi_lock:
+                stretch = self._mpi.FLOAT.Create_contiguous(min(step, width - first))
+                spaced = stretch.Create_resized(0, 4 * width).Commit()
+            into = (table.reshape(-1)[first:], counts, places, spaced) if self.rank == 0 else None
+            nbytes = 4 * min(step, width) * self.size
+            self._transfer(self._comm.Igatherv, row[first : first + step], into, nbytes=nbytes)
+            with _mpi_lock:
+                spaced.Free()
+                stretch.Free()
 
     def _transfer(self, begin: Callable[..., Any], *arguments: Any, nbytes: int = 0) -> None:
         """Move data between ranks that have just met.

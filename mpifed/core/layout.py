@@ -46,6 +46,18 @@ class Layout:
     def size(self) -> int:
         return self.count("trainable") + self.count("statistic")
 
+    @cached_property
+    def kernels(self) -> list[slice]:
+        """The places of the trainable tensors that are not mere vectors, as biases are."""
+        wide = [i for i in self.indices("trainable") if len(self.tensors[i].shape) > 1]
+        return [self.slices[index] for index in wide or self.indices("trainable")]
+
+    def sizes_of(self, update: np.ndarray) -> tuple[float, float]:
+        """Its norm, and the root of the mean over trainable tensors of the mean square."""
+        squares = {i: np.square(update[p], dtype=float).sum() for i, p in self.slices.items()}
+        means = [squares[i] / math.prod(self.tensors[i].shape) for i in self.indices("trainable")]
+        return math.sqrt(sum(squares.values())), math.sqrt(np.mean(means))
+
     def indices(self, kind: str) -> list[int]:
         return [index for index, tensor in enumerate(self.tensors) if tensor.kind == kind]
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from mpifed.core.layout import Weights
 from mpifed.core.settings import Task
-from mpifed.core.trees import Tree
+from mpifed.core.trees import Tree, map_tree
 
 
 class Batch(NamedTuple):
@@ -17,6 +17,11 @@ class Batch(NamedTuple):
 
     x: Tree
     y: Tree
+
+    @classmethod
+    def joined(cls, batches: Sequence["Batch"]) -> "Batch":
+        parts = zip(*batches, strict=True)
+        return cls(*(map_tree(lambda *arrays: np.concatenate(arrays), *part) for part in parts))
 
 
 @dataclass(frozen=True)
@@ -82,6 +87,13 @@ class ClientReport(NamedTuple):
     update_size: float
     diverged: bool
     seconds: float
+    role: str = "honest"
+
+
+class Stepped(NamedTuple):
+    weights: np.ndarray
+    moments: Any  # the optimiser's state, for the next step
+    loss: float  # before the step
 
 
 class Scores(NamedTuple):
@@ -121,6 +133,18 @@ class Trainer(Protocol):
         An update whose norm in any tensor is not within `limits` has diverged and adds nothing.
         `on_trained` is given each client's id and flat weights.
         """
+
+    def step(
+        self,
+        flat: np.ndarray,
+        batch: Batch,
+        lr: float,
+        moments: Any,
+        seed: int | None,
+        pull: Pull,
+        ascend: bool,
+    ) -> Stepped:
+        """One step of the optimiser, fresh if `moments` is None. Without a seed, dropout is off."""
 
     def evaluate(self, flat: np.ndarray, batch: Batch) -> tuple[Scores, np.ndarray]:
         """The scores, and the first head's predictions: probabilities, or regressed values."""

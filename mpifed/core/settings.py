@@ -121,6 +121,13 @@ class Settings:
     edge_weights: Literal["size", "equal"] = _setting("method", "size", "merge by size, or equal")
     local_baseline: bool = _setting("method", False, "also train every client alone")
 
+    aggregator: Spec = _setting("robustness", Spec("mean"), "the rule that merges the updates")
+    attack: Spec | None = _setting("robustness", None, "what the attackers do")
+    attackers: Whole | tuple[Whole, ...] = _setting(
+        "robustness", 1, "a count, for the last clients, or a list of ids such as [0,7]"
+    )
+    detect: Specs = _setting("robustness", Specs(), "detectors to score: accuracy, distance")
+
     holdout: Annotated[float, Range(0, 1, open_high=True)] = _setting(
         "evaluation", 0.0, "share of each client's rows kept for validation"
     )

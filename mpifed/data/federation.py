@@ -67,6 +67,10 @@ class Federation:
         rng = stream(self._seed, "augment", client, *keys) if self._augment else None
         return self._batch(self.train, self.split.rows[self.split.bounds[client] + positions], rng)
 
+    def clean_batch(self, rows: np.ndarray) -> Batch:
+        """Training rows as published, without the noise that a partition may add."""
+        return self._batch(self.store.train, rows)
+
     def examples(self, split: str) -> Examples:
         """What the row numbers of the "test" or the "val" split refer to."""
         return self.store.test if split == "test" else self.train

@@ -1,5 +1,6 @@
 """A replica: one copy of the model and its optimiser, with the local loop compiled around them."""
 
+import functools
 import threading
 import warnings
 from collections.abc import Mapping, Sequence
@@ -13,7 +14,7 @@ from mpifed.core.layout import Layout
 from mpifed.core.protocols import Batch, GradientRule
 from mpifed.core.trees import Tree, map_tree
 from mpifed.engine.descent import Descent
-from mpifed.engine.objective import Objective
+from mpifed.engine.objective import Measured, Objective
 from mpifed.engine.randomness import RandomState, unkeyed_draws
 from mpifed.engine.tape import Tape, TapeFormat
 
@@ -43,6 +44,7 @@ class Replica:
         self._descent = Descent(optimizer, self._shared[:cut], self._shared[cut:], rule)
         scratch = [w for w in weights if "float" not in w.dtype] + self._descent.variables
         self._fresh = [(variable, _initial_value(variable)) for variable in scratch]
+        self._steppers: dict[tuple[bool, frozenset[str]], Any] = {}
         self._loops: dict[frozenset[str], Any] = {}
 
         with _tracing, self._random.keyed():
@@ -76,6 +78,21 @@ class Replica:
                 self._loops[key] = play.get_concrete_function(flat, flat, limits, lr, forms, tape)
         return self._loops[key]
 
+    def stepper(self, training: bool, terms: Mapping[str, tf.Tensor]) -> Any:
+        """`_single`, traced on first use."""
+        if (key := (training, frozenset(terms))) not in self._steppers:
+            moments = [tf.TensorSpec(variable.shape, variable.dtype) for variable, _ in self._fresh]
+            forms = {name: tf.TensorSpec(term.shape) for name, term in terms.items()}
+            flat, number = tf.TensorSpec([self._layout.size]), tf.TensorSpec([])
+            inputs = flat, moments, *self._rows(None), number, number, tf.TensorSpec([], tf.int32)
+            single = tf.function(functools.partial(self._single, training), autograph=False)
+            with _tracing, self._random.keyed():
+                self._steppers[key] = single.get_concrete_function(*inputs, forms)
+        return self._steppers[key]
+
+    def fresh_moments(self) -> list[tf.Tensor]:
+        return [tf.broadcast_to(value, variable.shape) for variable, value in self._fresh]
+
     def flat_weights(self) -> np.ndarray:
         """The weights of the client trained last."""
         return self._flatten([variable.value for variable in self._shared]).numpy()
@@ -95,7 +112,7 @@ class Replica:
         mean over trainable tensors of its mean square, and whether it is sound.
         """
         origin = self._unflatten(start)
-        by_tensor = {name: t if name == "mu" else self._unflatten(t) for name, t in terms.items()}
+        by_tensor = self._by_tensor(terms)
 
         def train_client(k: tf.Tensor, sums: list[tf.Tensor], rows: tf.Tensor) -> tuple[Any, ...]:
             tf.cond(tape.continues, lambda: None, lambda: self._reset(origin, tape.seeds[k]))
@@ -141,17 +158,46 @@ class Replica:
             lambda: self._objective.measure(x, y, training=True, real=real), lr, terms
         )
 
+    def _single(
+        self,
+        training: bool,
+        flat: tf.Tensor,
+        moments: Sequence[tf.Tensor],
+        x: Tree,
+        y: Tree,
+        lr: tf.Tensor,
+        sign: tf.Tensor,
+        seed: tf.Tensor,
+        terms: Mapping[str, tf.Tensor],
+    ) -> tuple[tf.Tensor, list[tf.Tensor], tf.Tensor]:
+        """One step on `sign` times the loss. Gives the weights, the moments and the scores."""
+
+        def measure() -> Measured:
+            measured = self._objective.measure(x, y, training=training)
+            return measured._replace(loss=sign * measured.loss)
+
+        self._reset(self._unflatten(flat), seed, moments)
+        self._descent.set_rate(lr)
+        scores = self._descent.step(measure, lr, self._by_tensor(terms))
+        after = [tf.identity(variable.value) for variable, _ in self._fresh]
+        return self._flatten([variable.value for variable in self._shared]), after, scores
+
+    def _by_tensor(self, terms: Mapping[str, tf.Tensor]) -> dict[str, Any]:
+        return {name: t if name == "mu" else self._unflatten(t) for name, t in terms.items()}
+
     def _test(self, flat: tf.Tensor, x: Tree, y: Tree) -> tuple[tf.Tensor, tf.Tensor]:
         self._assign(self._unflatten(flat))
         self._random.reseed(tf.constant(0))
         measured = self._objective.measure(x, y, training=False)
         return measured.scores, self._objective.outputs[0].predictions(measured.first_output)
 
-    def _reset(self, origin: Sequence[tf.Tensor], seed: tf.Tensor) -> None:
+    def _reset(
+        self, origin: Sequence[tf.Tensor], seed: tf.Tensor, moments: Sequence[tf.Tensor] = ()
+    ) -> None:
         self._assign(origin)
         self._random.reseed(seed)
-        for variable, value in self._fresh:
-            variable.assign(tf.broadcast_to(value, variable.shape))
+        for (variable, _), value in zip(self._fresh, moments or self.fresh_moments(), strict=True):
+            variable.assign(value)
 
     def _assign(self, values: Sequence[tf.Tensor]) -> None:
         for variable, value in zip(self._shared, values, strict=True):

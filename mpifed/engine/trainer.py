@@ -16,7 +16,16 @@ import tensorflow as tf
 
 from mpifed.core.errors import ClientError, InputError
 from mpifed.core.layout import Weights
-from mpifed.core.protocols import Batch, GradientRule, LocalResult, LocalWork, Problem, Pull, Scores
+from mpifed.core.protocols import (
+    Batch,
+    GradientRule,
+    LocalResult,
+    LocalWork,
+    Problem,
+    Pull,
+    Scores,
+    Stepped,
+)
 from mpifed.core.specs import Spec
 from mpifed.core.user_code import blame
 from mpifed.engine import models
@@ -112,10 +121,7 @@ class KerasTrainer:
         on_trained: Callable[[int, np.ndarray], None] | None = None,
     ) -> tuple[np.ndarray, list[LocalResult]]:
         origin, total = self._tensor(start), self._zeros
-        given = {"anchor": pull.anchor, "mu": pull.mu} if pull.mu else {}
-        given |= {} if pull.offset is None else {"offset": pull.offset}
-        terms = {name: tf.constant(value, tf.float32) for name, value in given.items()}
-        constants = tf.constant(limits, tf.float32), tf.constant(lr, tf.float32), terms
+        constants = tf.constant(limits, tf.float32), tf.constant(lr, tf.float32), _terms(pull)
         results: list[LocalResult] = []
         # One at a time, the same compiled loop makes the same additions in the same order.
         for clients in [[work] for work in block] if on_trained else [block]:
@@ -132,6 +138,24 @@ class KerasTrainer:
             if on_trained:
                 on_trained(clients[0].client, trained)
         return np.asarray(total), results
+
+    def step(
+        self,
+        flat: np.ndarray,
+        batch: Batch,
+        lr: float,
+        moments: Any,
+        seed: int | None,
+        pull: Pull,
+        ascend: bool,
+    ) -> Stepped:
+        terms = _terms(pull)
+        numbers = np.float32(lr), np.float32(-1 if ascend else 1), np.int32(seed or 0)
+        with self._replica() as replica:
+            stepper = replica.stepper(seed is not None, terms)
+            moments = moments or replica.fresh_moments()
+            after, moments, scores = stepper(flat, moments, *batch, *numbers, terms)
+        return Stepped(np.asarray(after), moments, Scores(*scores.numpy().tolist()).loss)
 
     def evaluate(self, flat: np.ndarray, batch: Batch) -> tuple[Scores, np.ndarray]:
         with self._replica() as replica:
@@ -181,6 +205,12 @@ class KerasTrainer:
                 yield replica
         finally:
             self._idle.put(replica)
+
+
+def _terms(pull: Pull) -> dict[str, tf.Tensor]:
+    given = {"anchor": pull.anchor, "mu": pull.mu} if pull.mu else {}
+    given |= {} if pull.offset is None else {"offset": pull.offset}
+    return {name: tf.constant(value, tf.float32) for name, value in given.items()}
 
 
 def _result(scores: Scores, squared_norm: float, mean_square: float, sound: float) -> LocalResult:

@@ -68,6 +68,16 @@ class StoredRun:
         return _read_table(self.path / names.EDGES)
 
     @property
+    def cohorts(self) -> "pd.DataFrame":
+        """cohorts.csv: each client's role in each round, and what the defences made of it."""
+        return _read_table(self.path / names.COHORTS)
+
+    @property
+    def histograms(self) -> "pd.DataFrame":
+        """histograms.csv: the entries of an attacker's update and an honest one, in bins."""
+        return _read_table(self.path / names.HISTOGRAMS)
+
+    @property
     def split(self) -> "pd.DataFrame":
         """split.csv: each client's name, size and label counts."""
         return _read_table(self.path / names.SPLIT, text_column="name")

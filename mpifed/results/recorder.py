@@ -33,6 +33,7 @@ CLIENT_COLUMNS = (
     "update_norm",
     "seconds",
     "diverged",
+    "role",
 )
 
 
@@ -69,7 +70,7 @@ def rewind(folder: Path, rounds_done: int) -> None:
     """
     for log in [*folder.glob("r*-fed-*.log"), *folder.glob("r*-local-*.log")]:
         _keep(log, (whole_lines(log) + ["nan"] * rounds_done)[:rounds_done])
-    tables = [folder / name for name in (names.ROUNDS, names.CLIENT_EVAL, names.EDGES)]
+    tables = [folder / name for name in names.BY_ROUND]
     tables += folder.glob("r*-clients.csv")
     for table in filter(Path.exists, tables):
         lines = whole_lines(table)

@@ -62,12 +62,14 @@ def holds_weights(path: Path) -> bool:
         return False
 
 
-def add_update(part: Path, layout: Layout, client: int, examples: int, update: np.ndarray) -> None:
+def add_update(
+    part: Path, layout: Layout, client: int, facts: Mapping[str, object], update: np.ndarray
+) -> None:
     """Add a client's update to a rank's part of the round's file."""
     part.parent.mkdir(exist_ok=True)
     with h5py.File(part, "a", locking=False) as file:
         group = file.create_group(str(client))
-        group.attrs["examples"] = examples
+        group.attrs.update(facts)
         _write_tensors(group, layout, layout.unflatten(update))
 
 

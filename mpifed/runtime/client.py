@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from mpifed.methods.views import State
 from mpifed.runtime.fixed_point import FixedPoint
 from mpifed.runtime.job import Job
 
-# The runtime's own entries in a client's state.
+# The runtime's own entries in a client's state begin with a dot.
 PRIVATE, PERSONAL, ALONE = ".private", ".personal", ".alone"
 
 
@@ -45,9 +46,9 @@ class LocalClient:
         self.id, self.examples = work.client, int(job.data.sizes[work.client])
         self.steps, self.lr, self.cohort_size = len(work.batch_sizes), lr, cohort_size
         self.settings, self.shared = job.settings, shared
-        self.kept = {key: state[key] for key in (PRIVATE, PERSONAL, ALONE) if key in state}
+        self.kept = {key: value for key, value in state.items() if key.startswith(".")}
         self.state = {key: value for key, value in state.items() if key not in self.kept}
-        self._job, self._work, self._fixed = job, dataclasses.replace(work, share=1.0), fixed
+        self._job, self.work, self._fixed = job, dataclasses.replace(work, share=1.0), fixed
         self._first, self._cut = first, job.start.layout.count("trainable")
         if PRIVATE in state:
             start = start.copy()
@@ -89,14 +90,14 @@ class LocalClient:
         self.kept[key], result = self._descend(np.asarray(self.kept.get(key, self._first)), pull)
         return result
 
-    def send(self) -> dict[str, np.ndarray] | None:
-        """Run the algorithm, and give its vectors, with "delta" in the whole buffer's layout.
+    def message(self) -> dict[str, Any]:
+        """Run the algorithm, and give the vectors that it wants to send."""
+        message = self._job.method.algorithm.client_update(self)
+        return dict(message) if isinstance(message, Mapping) else {"delta": message}
 
-        None means that the client diverged.
-        """
+    def pack(self, parts: dict[str, Any]) -> dict[str, np.ndarray] | None:
+        """The message with "delta" in the whole buffer's layout, or None if the client diverged."""
         method = self._job.method
-        message = method.algorithm.client_update(self)
-        parts = dict(message) if isinstance(message, Mapping) else {"delta": message}
         statistics = self.trained[self._cut :] - self._received[self._cut :]
         delta = np.concatenate([self._vector(parts.pop("delta", ()), "update"), statistics])
         if method.private.size:
@@ -109,12 +110,13 @@ class LocalClient:
     def _descend(self, flat: np.ndarray, pull: Pull) -> tuple[np.ndarray, LocalResult]:
         assert self._job.trainer is not None
         delta, [result] = self._job.trainer.train(
-            flat, [self._work], self.lr, self._fixed.limits, pull
+            flat, [self.work], self.lr, self._fixed.limits, pull
         )
         return flat + delta, result
 
     def _vector(self, value: object, what: str) -> np.ndarray:
-        vector = np.asarray(value, np.float32)
+        with np.errstate(over="ignore"):
+            vector = np.asarray(value, np.float32)
         if vector.shape != self.weights.shape:
             raise RunError(
                 f"the {what} has the shape {vector.shape}, the weights {self.weights.shape}."

@@ -8,6 +8,8 @@ from itertools import product
 from mpifed.core.errors import InputError, suggest
 from mpifed.core.settings import Settings, Target
 from mpifed.methods import metrics
+from mpifed.methods.attacks import has_goal
+from mpifed.methods.detectors import DETECTORS
 
 _BETTER_WHEN_LOWER = re.compile(r"loss|error|cost|mse|mae|std")
 
@@ -22,6 +24,7 @@ def score_columns(settings: Settings) -> list[str]:
         *("train_loss", "train_accuracy"),
         *(f"{split}_{name}" for split in splits for name in names),
         *(f"client_{metric}_{figure}" for metric, figure in spread),
+        *["attack_success"] * has_goal(settings.attack),
     ]
 
 
@@ -31,7 +34,15 @@ def round_columns(settings: Settings, own: Sequence[str]) -> list[str]:
     fixed = ["seconds", "eval_seconds", "bytes_down", "bytes_up", "diverged", "lr"]
     fixed += ["dropped"] if settings.client_dropout else []
     fixed += ["edge_bytes_down", "edge_bytes_up"] if settings.edges > 1 else []
-    return ["round", "clients", "examples", *scores[:4], *fixed, *scores[4:], *own]
+    contest = ["attackers"] if settings.attack else []
+    contest += ["kept", "attackers_kept"] if str(settings.aggregator) != "mean" else []
+    contest += [c for d in map(DETECTORS.make, settings.detect) for c in (*d.figures, *d.rates)]
+    return ["round", "clients", "examples", *scores[:4], *fixed, *scores[4:], *contest, *own]
+
+
+def cohort_columns(settings: Settings) -> list[str]:
+    found = [c for d in map(DETECTORS.make, settings.detect) for c in (d.score, d.flag)]
+    return ["round", "client", "role", "update_norm", "kept", *found]
 
 
 def edge_columns(settings: Settings) -> list[str]:

@@ -17,7 +17,10 @@ from mpifed.data.transforms import AUGMENTATIONS, PREPROCESSORS
 from mpifed.engine.optimizers import OPTIMIZERS, check_optimizer
 from mpifed.engine.zoo import MODELS
 from mpifed.methods import metrics
+from mpifed.methods.aggregators import AGGREGATORS
 from mpifed.methods.algorithms import ALGORITHMS
+from mpifed.methods.attacks import ATTACKS
+from mpifed.methods.detectors import DETECTORS
 from mpifed.methods.samplers import SAMPLERS
 from mpifed.methods.schedules import SCHEDULES
 from mpifed.runtime.columns import check_columns
@@ -29,6 +32,9 @@ CATALOGS: dict[str, Catalog[Any]] = {
     "augment": AUGMENTATIONS,
     "model": MODELS,
     "algorithm": ALGORITHMS,
+    "aggregator": AGGREGATORS,
+    "attack": ATTACKS,
+    "detect": DETECTORS,
     "sampler": SAMPLERS,
     "optimizer": OPTIMIZERS,
     "lr_schedule": SCHEDULES,
@@ -47,6 +53,10 @@ def checked(settings: Settings) -> Settings:
             raise InputError(f"{flag(key)}: {error}") from None
     if taken := extra.keys() & metrics.ALWAYS:
         raise InputError(f"--metrics: {taken.pop()} is always there; give yours another name.")
+    if own := [spec for spec in settings.detect if not spec.is_built_in]:
+        raise InputError(f"--detect takes built-in names; make {own[0]} an --aggregator instead.")
+    if len({spec.name for spec in settings.detect}) < len(settings.detect):
+        raise InputError("--detect names a detector twice.")
     if settings.init_weights and not settings.resume and not Path(settings.init_weights).exists():
         raise InputError(f"--init-weights: there is no file or run {settings.init_weights}.")
     check_columns(settings)

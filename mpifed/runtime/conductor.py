@@ -1,13 +1,14 @@
 """The server as a method sees it during one round: it samples cohorts and has them trained."""
 
 import copy
+import time
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from mpifed.core.errors import RunError
+from mpifed.core.errors import Abandoned, RunError
 from mpifed.core.protocols import ClientReport
 from mpifed.core.streams import stream
 from mpifed.methods.views import Group, Mean, State
@@ -19,10 +20,19 @@ from mpifed.runtime.evaluation import ClientScore
 from mpifed.runtime.fixed_point import FixedPoint
 from mpifed.runtime.job import Job
 from mpifed.runtime.member import Member
-from mpifed.runtime.orders import EvaluateClients, SumKey, Train, TrainReport, train_scores
+from mpifed.runtime.orders import (
+    Evaluate,
+    EvaluateClients,
+    Harvest,
+    SumKey,
+    Train,
+    TrainRoot,
+    train_scores,
+)
 from mpifed.runtime.plan import cohort_size, deal, make_plan
+from mpifed.runtime.screening import Errands, Screening
 
-States = dict[str, dict[str, np.ndarray]]  # of "server", "shared" and "sampler"
+States = dict[str, dict[str, np.ndarray]]  # by owner, such as "server" or "sampler"
 
 
 class RoundConductor:
@@ -49,6 +59,8 @@ class RoundConductor:
         self.record: dict[str, float] = {}
         self.edges: dict[int, Mean] = {}
         self.tested: list[ClientScore] = []
+        every = job.settings.eval_every
+        self.is_evaluated = bool(every and number % every == 0) or number == job.settings.rounds
 
         self._job, self._member, self._clients, self._lr = job, member, clients, lr
         self._first = {} if first is None else {"first": first}
@@ -57,6 +69,9 @@ class RoundConductor:
         self._tally: Counter[str] = Counter()
         self._test_seconds = 0.0
         self._model_bytes = flat.nbytes - 4 * job.method.private.size
+        self._for_attack = states["attack"]
+        errands = Errands(self._train_root, self._accuracy)
+        self._screening = Screening(job, number, states["aggregator"], errands)
         self._for_sampler = copy.copy(self)
         self._for_sampler.state = as_arrays(states["sampler"])
 
@@ -80,14 +95,17 @@ class RoundConductor:
     def train(self, groups: Sequence[Group]) -> list[Mean | None]:
         if not groups:
             return []
-        sums, reports = self._order_training(groups, alone=False)
+        order, harvest = self._order_training(groups, alone=False)
+        sums, reports, clients = harvest.sums, harvest.reports, harvest.clients
+        ruled: list[np.ndarray | None] = [None] * len(groups)
+        if self._job.contest.is_on:
+            clients, ruled = self._screening.screen(groups, order, harvest)
         if self.settings.save_updates:
             path = names.round_file(self._job.folder, "updates", self.round)
-            weight_files.merge_updates(path, list(self._job.threads), self.round)
+            weight_files.merge_updates(path, list(range(self._job.world.size)), self.round)
         if self.settings.local_baseline:
             self._order_training(groups, alone=True)
 
-        clients = sorted(client for report in reports for client in report.clients)
         self._trained += clients
         self.tested += sorted(score for report in reports for score in report.tested)
         self._test_seconds += max(report.test_seconds for report in reports)
@@ -101,7 +119,8 @@ class RoundConductor:
         if observe := getattr(self._job.method.sampler, "observe", None):
             observe(self._for_sampler, clients)
         return [
-            self._mean(g, sums, [c for c in clients if c.group == g]) for g in range(len(groups))
+            self._mean(g, sums, [c for c in clients if c.group == g], ruled[g])
+            for g in range(len(groups))
         ]
 
     def losses(self, clients: np.ndarray) -> np.ndarray:
@@ -123,8 +142,28 @@ class RoundConductor:
         self._member.announce(order, {"global": flat, **self._first}, parcels)
         return self._member.evaluate_clients(order)
 
+    def test(self, flat: np.ndarray) -> dict[str, float]:
+        """A model's scores on the common test set."""
+        evaluation = self._job.evaluation
+        self._member.announce(order := Evaluate(test_only=True), {"global": flat})
+        tested = self._member.evaluate(order)
+        return evaluation.score(list(zip(evaluation.test_pieces, tested, strict=True)))
+
+    def tables(self) -> dict[str, list[dict[str, Any]]]:
+        return {names.COHORTS: self._screening.rows, names.HISTOGRAMS: self._screening.histograms}
+
+    def notes(self) -> list[str]:
+        return self._screening.notes
+
     def states(self) -> States:
-        own = {"server": self.state, "shared": self.shared, "sampler": self._for_sampler.state}
+        attack = self._job.contest.attack
+        own = {
+            "server": self.state,
+            "shared": self.shared,
+            "sampler": self._for_sampler.state,
+            "aggregator": self._screening.state,
+            "attack": {"previous": self.weights} if attack and attack.looks_back else {},
+        }
         return {owner: as_arrays(state) for owner, state in own.items()}
 
     def summary(self) -> dict[str, Any]:
@@ -132,6 +171,7 @@ class RoundConductor:
         scores, edge_bytes = train_scores(self._trained), len(self.edges) * self._model_bytes
         return {
             **self.record,
+            **(self._screening.summary() if self._job.contest.is_on else {}),
             "round": self.round,
             "lr": self._lr,
             "clients": len(self._trained),
@@ -145,32 +185,55 @@ class RoundConductor:
             "edge_bytes_up": edge_bytes,
         }
 
-    def _order_training(
-        self, groups: Sequence[Group], alone: bool
-    ) -> tuple[dict[SumKey, np.ndarray], list[TrainReport]]:
-        job = self._job
+    def _order_training(self, groups: Sequence[Group], alone: bool) -> tuple[Train, Harvest]:
+        job, contest = self._job, self._job.contest
         cohort = np.concatenate([group.clients for group in groups])
         weights = np.ones(len(cohort)) if self.weighs_equally else self.sizes[cohort]
         plan = make_plan(
             groups, weights, step_counts(self.settings, self.sizes[cohort]), job.threads
         )
         self._tally["steps"] += 1
+        witnesses = contest.witnesses(cohort) if self.is_evaluated else []
+        shown = () if alone else range(len(cohort)) if contest.needs_every_update else witnesses
         order = Train(
-            self.round, self._tally["steps"], self._lr, plan, self._fixed.exponents, alone
+            self.round,
+            self._tally["steps"],
+            self._lr,
+            plan,
+            self._fixed.exponents,
+            alone,
+            frozenset(shown),
+            tuple(witnesses),
         )
         arrays = {f"start {index}": group.start for index, group in enumerate(groups)}
         arrays |= {f"shared {name}": array for name, array in as_arrays(self.shared).items()}
-        needs_state = alone or not job.method.treats_clients_alike
+        remembers = contest.attack and contest.attack.needs_rounds
+        needs_state = alone or remembers or not job.method.treats_clients_alike
         parcels = (
             self._parcels(cohort, np.repeat(plan.owners, np.diff(plan.bounds)))
             if needs_state
             else None
         )
-        self._member.announce(order, arrays | self._first, parcels)
-        sums, reports = self._member.train(order)
-        for report in reports:
+        self._member.announce(order, arrays | self._first | self._for_attack, parcels)
+        harvest = self._member.train(order)
+        for report in harvest.reports:
             self._clients.stage(report.states)
-        return sums, reports
+        return order, harvest
+
+    def _train_root(self, group: Group, rows: int) -> np.ndarray:
+        """The server takes as many steps as the cohort's middle client."""
+        steps = int(np.median(step_counts(self.settings, self.sizes[group.clients])))
+        order = TrainRoot(int(group.turns[0]), rows, steps, self._lr, self._fixed.exponents)
+        self._member.announce(order, {"global": group.start})
+        if not len(table := self._member.train_root(order)):
+            raise Abandoned
+        return table[0, : len(self.weights)]
+
+    def _accuracy(self, flat: np.ndarray) -> float:
+        began = time.perf_counter()
+        accuracy = self.test(flat)["accuracy"]
+        self._test_seconds += time.perf_counter() - began
+        return accuracy
 
     def _parcels(self, clients: np.ndarray, owners: np.ndarray) -> list[Parcel]:
         if len(np.unique(clients)) < len(clients):
@@ -180,10 +243,14 @@ class RoundConductor:
         return [self._clients.parcel(clients[owners == rank].tolist(), busy) for rank in ranks]
 
     def _mean(
-        self, group: int, sums: dict[SumKey, np.ndarray], clients: list[ClientReport]
+        self,
+        group: int,
+        sums: dict[SumKey, np.ndarray],
+        clients: list[ClientReport],
+        ruled: np.ndarray | None,
     ) -> Mean | None:
         sound = [client for client in clients if not client.diverged]
-        if not sound:
+        if not sound or (ruled is None and self._job.contest.replaces_sum):
             return None
         examples = sum(client.examples for client in sound)
         # The shares added up to 1 before any client diverged.
@@ -192,7 +259,9 @@ class RoundConductor:
         means = {
             name: self._fixed.decode(s, name, factor) for (g, name), s in sums.items() if g == group
         }
-        delta, statistics = np.split(means.pop("delta"), [len(self.weights)])
+        delta, statistics = np.split(
+            means.pop("delta") if ruled is None else ruled, [len(self.weights)]
+        )
         return Mean(delta, statistics, means, len(sound), examples)
 
     def _bytes_down(self) -> int:

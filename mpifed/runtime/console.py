@@ -15,6 +15,7 @@ from mpifed.core.terminal import terminal_width
 from mpifed.data.federation import Federation
 from mpifed.data.summary import headlines
 from mpifed.runtime.columns import reached
+from mpifed.runtime.contest import Contest
 from mpifed.runtime.plan import cohort_size
 
 Row = Mapping[str, Any]
@@ -39,13 +40,22 @@ class Console:
             self.say(f"note: {text}")
 
     def describe(
-        self, settings: Settings, data: Federation, places: Sequence[Place], concerns: list[str]
+        self,
+        settings: Settings,
+        data: Federation,
+        contest: Contest,
+        places: Sequence[Place],
+        concerns: list[str],
     ) -> None:
         self.say("\n".join(headlines(data)))
         self.say(
             f"model    {settings.model}, by {settings.algorithm} with {settings.optimizer} at "
             f"{settings.lr:g}, on {cohort_size(settings, data.sizes):,} clients a round"
         )
+        if contest.is_on:
+            attackers = int(contest.is_attacker.sum())
+            attack = f"{settings.attack} by {attackers:,} of the clients" if attackers else "none"
+            self.say(f"attack   {attack}, against {contest.rule.describe()}")
         self.say("\n".join(table(places)))
         if settings.gpus == "auto" and all(place.gpu is None for place in places):
             self.note("no GPU was found, so each worker trains on its share of the cores.")
@@ -73,7 +83,10 @@ class Console:
             number, now = row["round"], time.monotonic()
             first_ended = first_ended or now
             first_loss = first_loss or row["train_loss"]
-            if row["train_loss"] > _BLOWN_UP * min(max(first_loss, 1), _BLOWN_UP):
+            is_attacked = row.get("attackers")
+            if not is_attacked and row["train_loss"] > _BLOWN_UP * min(
+                max(first_loss, 1), _BLOWN_UP
+            ):
                 self.note("the training loss is huge. Try a lower --lr, or scale the data.")
             text = f"round {number}/{rounds}  {_scores(shown, most=1 if width else None)}"
             if number > done + 1:  # the first round also compiles, so it sets no pace
@@ -120,7 +133,8 @@ class Console:
 def _scores(row: Row, most: int | None = None) -> str:
     """The training loss and the evaluation's scores; if not all may show, the last of those."""
     evaluated = [key for key in row if key.startswith(("test_", "val_"))]
-    keys = ["train_loss", *(evaluated[-most:] if most else evaluated)]
+    success = ["attack_success"] if "attack_success" in row else []
+    keys = ["train_loss", *(evaluated[-most:] if most else evaluated), *success]
     shown = {key: row[key] for key in keys if not math.isnan(row.get(key, math.nan))}
     parts = [
         f"{key.replace('_', ' ')} {v:{'.4f' if abs(v) < 1e3 else '.6g'}}"

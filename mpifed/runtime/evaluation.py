@@ -8,11 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from mpifed.core.errors import InputError
-from mpifed.core.protocols import Scores
+from mpifed.core.protocols import Batch, Scores
 from mpifed.core.settings import Settings
 from mpifed.core.trees import leaves
 from mpifed.data.federation import Federation
 from mpifed.methods import metrics
+from mpifed.methods.attacks.base import Goal
+from mpifed.runtime.contest import targets_of
 
 MAX_PREDICTION_BYTES = 1 << 30
 _MAX_PIECE_ROWS = 250
@@ -41,12 +43,11 @@ class ClientScore(NamedTuple):
 class Evaluation:
     """Pieces depend on the data alone, and are pooled in order, so scores ignore the ranks."""
 
-    def __init__(self, settings: Settings, data: Federation) -> None:
-        self._data, self._head = data, data.train.head
+    def __init__(self, settings: Settings, data: Federation, goal: Goal | None) -> None:
+        self._data, self._head, self._goal = data, data.train.head, goal
         self._metrics = {
             metrics.name_of(spec): metrics.METRICS.make(spec) for spec in settings.metrics
         }
-        self.needs_predictions = bool(self._metrics)
 
         sample = data.problem.sample
         output_bytes = 4 * leaves(sample.y)[0][0].size * self._head.size
@@ -55,7 +56,10 @@ class Evaluation:
         self._step = step
         starts = range(0, len(data.store.test), step)
         self.test_pieces = [Piece("test", None, slice(first, first + step)) for first in starts]
-        self.pieces = self.test_pieces + [
+        starts = range(0, len(goal.rows) if goal else 0, step)
+        self._goal_pieces = [Piece("attack", None, slice(first, first + step)) for first in starts]
+        self.pieces = self.test_pieces + self._goal_pieces
+        self.pieces += [
             Piece(split, client, rows[first : first + step])
             for split, shards in (("val", data.val_rows()), ("test", data.own_test_rows()))
             for client, rows in shards.items()
@@ -72,10 +76,18 @@ class Evaluation:
                 "the limit is 1 GiB. Loss and accuracy need none."
             )
 
+    def batch(self, piece: Piece) -> Batch:
+        if self._goal and piece.split == "attack":
+            return targets_of(self._goal, self._data, piece.rows)
+        return self._data.batch(piece.split, piece.rows)
+
+    def needs_predictions(self, piece: Piece) -> bool:
+        return bool(self._metrics) or piece.split == "attack"
+
     def pieces_for(self, split: str, client: int) -> list[Piece]:
-        """The common test set, or a client's own "train" or "val" rows."""
-        if split == "test":
-            return self.test_pieces
+        """The common "test" set, the "attack"'s goal, or a client's own "train" or "val" rows."""
+        if split in ("test", "attack"):
+            return self.test_pieces if split == "test" else self._goal_pieces
         rows = self._data.split.rows_of(client, held_out=split == "val")
         return [
             Piece(split, client, rows[i : i + self._step]) for i in range(0, len(rows), self._step)
@@ -92,12 +104,15 @@ class Evaluation:
         for (split, client), pool in pools.items():
             for metric, value in self.score(pool).items():
                 if client is None:
-                    columns[f"{split}_{metric}"] = value
+                    columns[metric if split == "attack" else f"{split}_{metric}"] = value
                 else:
                     by_client.append(ClientScore(client, "global", split, metric, value))
         return columns, by_client
 
     def score(self, pool: Sequence[tuple[Piece, Tested]]) -> dict[str, float]:
+        if self._goal and pool[0][0].split == "attack":
+            predicted = np.concatenate([np.asarray(result.predictions) for _, result in pool])
+            return {"attack_success": self._goal.success(predicted)}
         sums = Scores.pooled(result.scores for _, result in pool)
         scores = {"loss": sums.loss}
         if self._head.task != "regression":

@@ -10,6 +10,7 @@ from mpifed.core.protocols import Trainer
 from mpifed.core.settings import Settings
 from mpifed.data.federation import Federation
 from mpifed.results.checkpoints import Checkpoint
+from mpifed.runtime.contest import Contest
 from mpifed.runtime.evaluation import Evaluation
 from mpifed.runtime.method import Method
 
@@ -21,6 +22,7 @@ class Job:
     data: Federation
     evaluation: Evaluation
     method: Method
+    contest: Contest
     places: list[Place]
     trainer: Trainer | None  # None on a server that does not train
     start: Weights

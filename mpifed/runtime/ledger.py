@@ -13,18 +13,20 @@ import numpy as np
 
 from mpifed.core.layout import Weights
 from mpifed.core.settings import Duration, Settings
+from mpifed.methods.detectors import HISTOGRAM_COLUMNS
 from mpifed.results import checkpoints, provenance, recorder, weight_files
 from mpifed.results import folder as names
 from mpifed.results.checkpoints import Checkpoint
 from mpifed.results.files import Table, whole_lines
 from mpifed.runtime.chore import Chore
 from mpifed.runtime.client_states import ClientStates
-from mpifed.runtime.columns import edge_columns, merit, round_columns
+from mpifed.runtime.columns import cohort_columns, edge_columns, merit, round_columns
 from mpifed.runtime.evaluation import ClientScore
 from mpifed.runtime.job import Job
 from mpifed.runtime.manifest import first_manifest, write_inputs
 
 _CLIENT_EVAL_COLUMNS = ("round", "client", "model", "split", "metric", "value")
+_STATE_OWNERS = ("server", "shared", "sampler", "aggregator", "attack")
 _RESERVE_BYTES = 1 << 18  # given back on a full disk, so that run.json can still say so
 
 
@@ -36,8 +38,8 @@ class Outcome:
     weights: Weights
     states: dict[str, dict[str, np.ndarray]]
     scores: list[ClientScore]
+    tables: dict[str, list[dict[str, Any]]]  # more rows, by the name of their file
     edges: dict[int, np.ndarray] = field(default_factory=dict)  # their weights before the merge
-    edge_rows: list[dict[str, Any]] = field(default_factory=list)
 
 
 class Ledger:
@@ -50,19 +52,22 @@ class Ledger:
         self.best: np.ndarray | None = kept.get("best")  # the flat weights of --keep-best
         needs_first = settings.local_baseline or job.method.algorithm.has_personal_models
         self.first = kept.get("first", job.start.flat) if needs_first else None
-        self.states = {owner: job.stored.part(owner) for owner in ("server", "shared", "sampler")}
+        self.states = {owner: job.stored.part(owner) for owner in _STATE_OWNERS}
         self.clients = ClientStates(
             job.folder, settings.state_memory << 20, job.stored.part("clients")
         )
         self.diverged_rounds = 0  # in a row
         self.manifest = first_manifest(job, requested, command)
         self._lock = threading.Lock()
-        self._rounds = Table(
-            job.folder / names.ROUNDS, round_columns(settings, job.method.algorithm.columns)
-        )
-        self._client_eval = Table(job.folder / names.CLIENT_EVAL, _CLIENT_EVAL_COLUMNS)
-        self._edges = Table(job.folder / names.EDGES, edge_columns(settings))
-        self._tables = (self._rounds, self._client_eval, self._edges)
+        columns = {
+            names.ROUNDS: round_columns(settings, job.method.algorithm.columns),
+            names.CLIENT_EVAL: _CLIENT_EVAL_COLUMNS,
+            names.EDGES: edge_columns(settings),
+            names.COHORTS: cohort_columns(settings),
+            names.HISTOGRAMS: ("round", "client", "role", *HISTOGRAM_COLUMNS),
+        }
+        self._tables = {name: Table(job.folder / name, own) for name, own in columns.items()}
+        self._rounds = self._tables[names.ROUNDS]
         self._saved: tuple[int, str] | None = None  # the round and hash of the checkpoint
         if job.settings.resume:
             self.manifest["requested"] = names.read_manifest(job.folder)["requested"]
@@ -88,11 +93,10 @@ class Ledger:
         row, weights, settings = outcome.row, outcome.weights, self._job.settings
         number, name = row["round"], self._job.data.client_name
         with self._lock:
-            if scores := outcome.scores:
-                named = (s._asdict() | {"round": number, "client": name(s.client)} for s in scores)
-                self._client_eval.append(named)
-            if outcome.edge_rows:
-                self._edges.append(edge | {"round": number} for edge in outcome.edge_rows)
+            scores = [score._asdict() | {"client": name(score.client)} for score in outcome.scores]
+            for file, rows in (outcome.tables | {names.CLIENT_EVAL: scores}).items():
+                if rows:
+                    self._tables[file].append(own | {"round": number} for own in rows)
             self._save_weights(weights.flat, number)
             for edge, flat in outcome.edges.items():
                 self._save_weights(flat, number, edge)
@@ -130,7 +134,7 @@ class Ledger:
             rank["peak_rss_mb"] = peak
         self.save(status, error)
         (self._folder / names.RESERVE).unlink(missing_ok=True)
-        for table in self._tables:
+        for table in self._tables.values():
             table.close()
         if self._job.settings.resume or status == "stopped":
             recorder.rewind(self._folder, self.rounds_done)
@@ -156,7 +160,7 @@ class Ledger:
     def _write_checkpoint(self) -> None:
         if not self._saved or self._saved[0] != self.rounds_done:
             began = time.perf_counter()
-            for table in self._tables:
+            for table in self._tables.values():
                 table.sync()  # a checkpoint must not outlive its rows
             kept = {k: v for k, v in (("best", self.best), ("first", self.first)) if v is not None}
             parts = self.states | {"run": kept, "clients": self.clients.for_checkpoint()}

@@ -7,10 +7,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from mpifed.core.errors import ClientError
+from mpifed.core.errors import Abandoned, ClientError
 from mpifed.core.protocols import ClientReport, LocalResult, LocalWork, Pull
 from mpifed.results import folder as names
 from mpifed.results import weight_files
+from mpifed.runtime.attacker import LocalAttacker
 from mpifed.runtime.batches import Batcher
 from mpifed.runtime.client import ALONE, LocalClient
 from mpifed.runtime.client_states import Parcel, Tray
@@ -32,7 +33,7 @@ class LocalRound:
         arrays: Arrays,
         parcel: Parcel,
         batcher: Batcher,
-        test: Callable[[int, np.ndarray], list[ClientScore]],
+        test: Callable[[int, str, np.ndarray], list[ClientScore]],
     ) -> None:
         self._job, self._order, self._arrays = job, order, arrays
         self._batcher, self._test = batcher, test
@@ -47,49 +48,55 @@ class LocalRound:
         self._lock, self._testing = threading.Lock(), threading.local()
         self.report = TrainReport(states=self._tray.changed)
         self.sums: dict[SumKey, np.ndarray] = {}
+        self.rows: dict[int, np.ndarray] = {}  # the updates to gather, by place in the cohort
 
     def train_block(self, block: slice) -> None:
-        plan, began = self._order.plan, time.perf_counter()
+        job, plan, began = self._job, self._order.plan, time.perf_counter()
         self._testing.seconds = 0.0
-        group = int(plan.groups[block.start])
+        group, places = int(plan.groups[block.start]), range(block.start, block.stop)
         entries = zip(
             *(a[block].tolist() for a in (plan.turns, plan.cohort, plan.shares)), strict=True
         )
         works = [self._batcher.work(*entry) for entry in entries]
-        if self._job.method.treats_clients_alike and not self._order.alone:
-            results = self._train_together(group, works)
+        has_attacker = job.contest.is_attacker[plan.cohort[block]].any()
+        if job.method.treats_clients_alike and not self._order.alone and not has_attacker:
+            results = self._train_together(group, places, works)
         else:
-            results = [self._train_one(group, work) for work in works]
+            results = [self._train_one(group, *pair) for pair in zip(places, works, strict=True)]
 
         seconds = time.perf_counter() - began - self._testing.seconds
         a_step = seconds / sum(len(work.batch_sizes) for work in works)
         with self._lock:
             self.report.test_seconds += self._testing.seconds
             for work, result in zip(works, results, strict=True):
-                examples, own_seconds = (
-                    int(self._job.data.sizes[work.client]),
-                    a_step * len(work.batch_sizes),
-                )
+                role = "honest" if self._order.alone else job.contest.role(work.client)
+                examples, took = int(job.data.sizes[work.client]), a_step * len(work.batch_sizes)
                 self.report.clients.append(
-                    ClientReport(work.client, group, examples, *result, own_seconds)
+                    ClientReport(work.client, group, examples, *result, took, role)
                 )
 
-    def _train_together(self, group: int, works: list[LocalWork]) -> list[LocalResult]:
-        job, start = self._job, self._arrays[f"start {group}"]
+    def _train_together(
+        self, group: int, places: range, works: list[LocalWork]
+    ) -> list[LocalResult]:
+        job, start, coming = self._job, self._arrays[f"start {group}"], iter(places)
         assert job.trainer is not None
 
         def look_at(client: int, trained: np.ndarray) -> None:
-            self._look_at(client, trained, trained - start)
+            self._look_at(next(coming), trained, trained - start)
 
         pull = Pull(start[: job.start.layout.count("trainable")], job.method.algorithm.mu)
-        on_trained = look_at if job.settings.save_updates or job.settings.eval_clients else None
+        is_shown = not self._order.shown.isdisjoint(places)
+        is_seen = is_shown or job.settings.save_updates or job.settings.eval_clients
         total, results = job.trainer.train(
-            start, works, self._order.lr, self._fixed.limits, pull, on_trained
+            start, works, self._order.lr, self._fixed.limits, pull, look_at if is_seen else None
         )
         self._add(group, "delta", total, 1)
+        for place, result in zip(places, results, strict=True):
+            if result.diverged:
+                self.rows.pop(place, None)
         return results
 
-    def _train_one(self, group: int, work: LocalWork) -> LocalResult:
+    def _train_one(self, group: int, place: int, work: LocalWork) -> LocalResult:
         start, order = self._arrays[f"start {group}"], self._order
         try:
             client = LocalClient(
@@ -105,21 +112,40 @@ class LocalRound:
             )
             if order.alone:
                 result = client.train_own(ALONE, Pull())
-            elif (vectors := client.send()) is None:  # its state stays as it was
-                return (client.result or _UNTRAINED)._replace(diverged=True)
-            else:
-                for name, vector in vectors.items():
-                    self._add(group, name, vector, work.share)
-                self._look_at(work.client, client.trained, vectors["delta"])
-                result = client.result or _UNTRAINED
+            elif (result := self._send(group, place, client, work.share)).diverged:
+                return result  # its state stays as it was
             self._tray.put(work.client, client.kept | client.state)
-        except ClientError:
+        except (Abandoned, ClientError):
             raise
         except Exception as error:
             raise ClientError(work.client) from error
         return result
 
+    def _send(self, group: int, place: int, client: LocalClient, share: float) -> LocalResult:
+        """The client's chain: train or attack, then add what it sends to the sums."""
+        job, attacker = self._job, None
+        if job.contest.is_attacker[client.id]:
+            attacker = LocalAttacker(job, self._order, place, client, self._batcher, self._arrays)
+        vectors = client.pack(attacker.message() if attacker else client.message())
+        result, trained = client.result or _UNTRAINED, client.trained
+        if vectors is None:
+            return result._replace(diverged=True)
+        for name, vector in vectors.items():
+            self._add(group, name, vector, share)
+        if attacker:
+            trained = attacker.model(client.weights + vectors["delta"][: len(client.weights)])
+            if attacker.goal and place in self._order.witnesses:
+                if attacker.unboosted is not None:
+                    unboosted = attacker.model(client.weights + attacker.unboosted)
+                    self._score(client.id, "unboosted", unboosted)
+                self._score(client.id, "boosted", trained)
+            result = LocalResult(*result[:2], *job.start.layout.sizes_of(vectors["delta"]), False)
+        self._look_at(place, trained, vectors["delta"])
+        return result
+
     def _add(self, group: int, name: str, values: np.ndarray, share: float) -> None:
+        if name == "delta" and self._job.contest.replaces_sum:
+            return
         with self._lock:
             if (group, name) not in self.sums:
                 self.sums[group, name] = np.zeros(values.shape, np.int64)
@@ -127,14 +153,24 @@ class LocalRound:
             check_alike(name, self.sums[group, name].shape, values.shape)
             self._fixed.add(self.sums[group, name], values, name, share)
 
-    def _look_at(self, client: int, trained: np.ndarray, update: np.ndarray) -> None:
-        job = self._job
-        if job.settings.save_updates:
-            path = names.round_file(job.folder, "updates", self._order.number)
-            part, examples = weight_files.update_part(path, job.world.rank), job.data.sizes[client]
+    def _look_at(self, place: int, trained: np.ndarray, update: np.ndarray) -> None:
+        job, client = self._job, int(self._order.plan.cohort[place])
+        if place in self._order.shown:
+            self.rows[place] = update
+        if job.settings.save_updates and not job.contest.replaces_sum:
             with self._lock:
-                weight_files.add_update(part, job.start.layout, client, examples, update)
+                save_update(job, self._order.number, client, update)
         if job.settings.eval_clients:
-            began = time.perf_counter()
-            self.report.tested.extend(self._test(client, trained))
-            self._testing.seconds += time.perf_counter() - began
+            self._score(client, "trained", trained)
+
+    def _score(self, client: int, model: str, flat: np.ndarray) -> None:
+        began = time.perf_counter()
+        self.report.tested.extend(self._test(client, model, flat))
+        self._testing.seconds += time.perf_counter() - began
+
+
+def save_update(job: Job, number: int, client: int, update: np.ndarray) -> None:
+    """Add an update to this rank's part of the round's file."""
+    part = weight_files.update_part(names.round_file(job.folder, "updates", number), job.world.rank)
+    facts = {"examples": job.data.sizes[client], "role": job.contest.role(client)}
+    weight_files.add_update(part, job.start.layout, client, facts, update)

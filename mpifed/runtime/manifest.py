@@ -15,6 +15,7 @@ from mpifed.data.summary import summary_rows
 from mpifed.results import folder as names
 from mpifed.results import provenance
 from mpifed.results.files import csv_text, write_text
+from mpifed.runtime.contest import Contest
 from mpifed.runtime.job import Job
 
 
@@ -44,6 +45,7 @@ def first_manifest(job: Job, requested: Settings, command: str) -> dict[str, Any
         "versions": provenance.versions() | {"mpi": job.world.mpi_version},
         "code": provenance.fingerprint_code(job.settings),
         "data": _describe(job.data),
+        "attack": _describe_attack(job.contest),
         "ranks": [
             {
                 "rank": p.rank,
@@ -55,6 +57,15 @@ def first_manifest(job: Job, requested: Settings, command: str) -> dict[str, Any
             for p in job.places
         ],
     }
+
+
+def _describe_attack(contest: Contest) -> dict[str, Any] | None:
+    if not contest.attack:
+        return None
+    described, goal = {"attackers": np.flatnonzero(contest.is_attacker).tolist()}, contest.goal
+    if goal and goal.measure != "misses" and not goal.stamp:
+        described |= {"rows": goal.rows.tolist(), "labels": goal.labels.tolist()}
+    return described
 
 
 def _describe(data: Federation) -> dict[str, Any]:

@@ -20,11 +20,13 @@ from mpifed.runtime.orders import (
     Evaluate,
     EvaluateClients,
     Finish,
+    Harvest,
     Order,
     SaveModel,
     SumKey,
     Train,
     TrainReport,
+    TrainRoot,
     shapes_of_sums,
     train_scores,
 )
@@ -72,6 +74,8 @@ class Member:
             match order := self._receive():
                 case Train():
                     self.train(order)
+                case TrainRoot():
+                    self.train_root(order)
                 case Evaluate():
                     self.evaluate(order)
                 case EvaluateClients():
@@ -84,13 +88,14 @@ class Member:
                     self.finish()
                     return order
 
-    def train(self, order: Train) -> tuple[dict[SumKey, np.ndarray], list[TrainReport]]:
-        """The fixed-point sums of what the clients sent, and each rank's report."""
+    def train(self, order: Train) -> Harvest:
         sums: dict[SumKey, np.ndarray] = {}
+        rows: dict[int, np.ndarray] = {}
 
         def train_here(worker: Worker) -> TrainReport:
+            nonlocal sums, rows
             share = worker.train(order, self._arrays, self._parcel)
-            sums.update(share.sums)
+            sums, rows = share.sums, share.rows
             return share.report
 
         with self._watch.during("local" if order.alone else "comp"):
@@ -99,11 +104,24 @@ class Member:
         self._trained["local" if order.alone else "fed"] += clients
         if not order.alone:
             self._recorder.add_clients({"round": order.number, **c._asdict()} for c in clients)
-        reports = self._gather(report)
+        reports, width = self._gather(report), self._job.start.layout.size
         with self._watch.during("comm"):
             for key, shape in self._world.broadcast(shapes_of_sums(reports)):
                 self._world.reduce_sum(sums.setdefault(key, np.zeros(shape, np.int64)).reshape(-1))
-        return sums, _all_done(reports)
+            nothing = list[int](), np.empty((0, width), np.float32)
+            places, table = self._world.gather_rows(rows, width) if order.shown else nothing
+        return Harvest(sums, _all_done(reports), places, table)
+
+    def train_root(self, order: TrainRoot) -> np.ndarray:
+        """The first worker trains for the server. Gives a table with the update as its row."""
+        job, rows = self._job, dict[int, np.ndarray]()
+        with self._watch.during("comp"):
+            if job.world.rank == min(job.threads):
+                flat = self._arrays["global"]
+                rows = self._work(lambda worker: {0: worker.train_root(order, flat)}, rows) or {}
+        self._gather(None)
+        with self._watch.during("comm"):
+            return self._world.gather_rows(rows, job.start.layout.size)[1]
 
     def evaluate(self, order: Evaluate) -> list[Tested]:
         """The result of each piece."""

@@ -1,12 +1,12 @@
 """What the server tells the ranks to do, and what they tell it in return.
 
 An order comes with named arrays, which travel as buffers: "global", "first" (the weights before
-round 1), "start <group>" and "shared <name>".
+round 1), "previous" (those of the round before), "start <group>" and "shared <name>".
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -28,6 +28,19 @@ class Train:
     plan: Plan
     exponents: tuple[int, ...]  # of the round's fixed-point sums
     alone: bool = False  # train the local baseline's models instead
+    shown: frozenset[int] = frozenset()  # the places in the cohort whose updates are gathered
+    witnesses: tuple[int, ...] = ()  # an attacker in one of these has its own model tested
+
+
+@dataclass(frozen=True)
+class TrainRoot:
+    """Train from the "global" array on the server's clean rows."""
+
+    turn: int
+    rows: int
+    steps: int
+    lr: float
+    exponents: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -60,7 +73,7 @@ class Finish:
     error: str | None = None
 
 
-Order = Train | Evaluate | EvaluateClients | EndRound | SaveModel | Finish
+Order = Train | TrainRoot | Evaluate | EvaluateClients | EndRound | SaveModel | Finish
 
 
 @dataclass
@@ -74,9 +87,22 @@ class TrainReport:
     shapes: dict[SumKey, tuple[int, ...]] = field(default_factory=dict)  # of its sums
 
 
+class Harvest(NamedTuple):
+    """What an order to train brings to rank 0."""
+
+    sums: dict[SumKey, np.ndarray]
+    reports: list[TrainReport]
+    places: list[int]  # in the cohort, of the table's rows
+    table: np.ndarray
+
+    @property
+    def clients(self) -> list[ClientReport]:
+        return sorted(client for report in self.reports for client in report.clients)
+
+
 def train_scores(clients: list[ClientReport]) -> Scores:
-    """The clients' training scores, weighted by examples and added in the order of their ids."""
-    sound = sorted(client for client in clients if not client.diverged)
+    """The honest clients' training scores, weighted by examples and added in order of id."""
+    sound = sorted(c for c in clients if not c.diverged and c.role == "honest")
     return Scores.pooled((c.examples, c.examples * c.loss, c.examples * c.accuracy) for c in sound)
 
 

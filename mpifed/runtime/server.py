@@ -76,15 +76,18 @@ class Server:
             ledger.states,
         )
         weights = dataclasses.replace(ledger.weights, flat=self._advance(server))
-        outcome = Outcome(server.summary(), weights, server.states(), server.tested)
+        outcome = Outcome(
+            server.summary(), weights, server.states(), server.tested, server.tables()
+        )
+        for note in server.notes():
+            self._console.note(note)
         if settings.edges > 1:
             outcome.edges = {
                 edge: moved(server.flat, server.edges[edge]) for edge in sorted(server.edges)
             }
 
         row, began = outcome.row, time.perf_counter()
-        is_due = settings.eval_every and number % settings.eval_every == 0
-        if is_due or number == settings.rounds or reached(settings.stop_at, row):
+        if server.is_evaluated or reached(settings.stop_at, row):
             self._evaluate(server, outcome)
             row["eval_seconds"] += time.perf_counter() - began
 
@@ -115,15 +118,12 @@ class Server:
     def _evaluate(self, server: RoundConductor, outcome: Outcome) -> None:
         job, flat, evaluation = self._job, outcome.weights.flat, self._job.evaluation
         for edge, own in outcome.edges.items():
-            self._member.announce(order := Evaluate(test_only=True), {"global": own})
-            scores = evaluation.score(
-                list(zip(evaluation.test_pieces, self._member.evaluate(order), strict=True))
-            )
+            scores = server.test(own)
             counts = {
                 "clients": server.edges[edge].clients,
                 "examples": server.edges[edge].examples,
             }
-            outcome.edge_rows.append(
+            outcome.tables.setdefault(names.EDGES, []).append(
                 {"edge": edge, **counts} | {f"test_{k}": v for k, v in scores.items()}
             )
 
@@ -152,6 +152,11 @@ class Server:
         takes_all = cohort_size(self._settings, sizes) == np.count_nonzero(sizes)
         allowed = 1 if takes_all else min(_DIVERGED_ROUNDS_ALLOWED, self._settings.rounds)
         if ledger.diverged_rounds < allowed:
+            return None
+        if self._job.contest.attack:  # a ruined model is then a result
+            self._console.note(
+                "every update diverges: the attack, or a high --lr, ruined the model."
+            )
             return None
         return (
             f"every client's update diverged in round {ledger.rounds_done}. Try a lower "

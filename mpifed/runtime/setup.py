@@ -25,6 +25,7 @@ from mpifed.runtime.client_states import check_files
 from mpifed.runtime.columns import check_columns
 from mpifed.runtime.components import checked
 from mpifed.runtime.console import Console
+from mpifed.runtime.contest import Contest, make_contest
 from mpifed.runtime.defaults import with_defaults
 from mpifed.runtime.evaluation import Evaluation
 from mpifed.runtime.job import Job
@@ -61,16 +62,13 @@ def prepare(world: World, requested: Settings, console: Console, stack: ExitStac
         if requested.resume:
             world.from_root(lambda: stack.enter_context(lock.holding(Path(requested.resume or ""))))
         data = _load_data(world, requested, len(workers))
-        algorithm = world.together(lambda: make_algorithm(requested))
-        settings = world.together(
-            lambda: adapted(with_defaults(requested, data), algorithm, data.sizes)
-        )
-        check_columns(settings, data.train.head.task)
-        evaluation = world.together(lambda: Evaluation(settings, data))
+        settings, algorithm, contest = world.together(lambda: fit_to_data(requested, data))
+        evaluation = world.together(lambda: Evaluation(settings, data, contest.goal))
         stored = world.together(
             lambda: _check_and_read(settings, data) if world.rank == 0 else None
         )
-        console.describe(settings, data, places, placement.concerns(grants, places, settings))
+        concerns = placement.concerns(grants, places, settings)
+        console.describe(settings, data, contest, places, concerns)
 
         place = places[world.rank]
         trainer = world.together(
@@ -78,6 +76,9 @@ def prepare(world: World, requested: Settings, console: Console, stack: ExitStac
         )
         start = start_weights.share(world, workers[0], trainer, stored.weights if stored else None)
         method = world.together(lambda: make_method(settings, algorithm, start.layout))
+        world.from_root(
+            lambda: contest.check_memory(start.layout, cohort_size(settings, data.sizes))
+        )
         if method.is_personal and not settings.holdout:
             console.note("personal models are scored on --holdout rows, and this run has none.")
         world.together(lambda: trainer.load(start) if trainer else None)
@@ -90,6 +91,7 @@ def prepare(world: World, requested: Settings, console: Console, stack: ExitStac
         data,
         evaluation,
         method,
+        contest,
         places,
         trainer,
         start,
@@ -97,6 +99,14 @@ def prepare(world: World, requested: Settings, console: Console, stack: ExitStac
         state,
         folder,
     )
+
+
+def fit_to_data(requested: Settings, data: Federation) -> tuple[Settings, Algorithm, Contest]:
+    """Fill in the defaults and make the methods, with every check that needs no model."""
+    algorithm = make_algorithm(requested)
+    settings = adapted(with_defaults(requested, data), algorithm, data.sizes)
+    check_columns(settings, data.train.head.task)
+    return settings, algorithm, make_contest(settings, data, algorithm)
 
 
 @contextmanager
@@ -129,7 +139,6 @@ def _load_data(world: World, settings: Settings, workers: int) -> Federation:
 
 def _check_and_read(settings: Settings, data: Federation) -> Checkpoint | None:
     """The server's own checks; then the stored state to start from, if there is any."""
-    cohort_size(settings, data.sizes)
     SCHEDULES.make(settings.lr_schedule)
     if not settings.resume:
         names.check_writable(Path(settings.results).expanduser())

@@ -8,14 +8,15 @@ from typing import TypeVar
 import numpy as np
 
 from mpifed.core.errors import Abandoned
-from mpifed.core.protocols import Trainer
+from mpifed.core.protocols import Pull, Trainer
 from mpifed.runtime.batches import Batcher
 from mpifed.runtime.client import ALONE, own_model
 from mpifed.runtime.client_states import Parcel, Tray
 from mpifed.runtime.evaluation import ClientScore, Piece, Tested
+from mpifed.runtime.fixed_point import FixedPoint
 from mpifed.runtime.job import Job
 from mpifed.runtime.local_round import LocalRound
-from mpifed.runtime.orders import Arrays, Evaluate, EvaluateClients, Train
+from mpifed.runtime.orders import Arrays, Evaluate, EvaluateClients, Train, TrainRoot
 from mpifed.runtime.plan import deal
 
 Task = TypeVar("Task")
@@ -32,8 +33,9 @@ class Worker:
         self._own_pieces = np.flatnonzero(owners == job.world.rank).tolist()
 
     def train(self, order: Train, arrays: Arrays, parcel: Parcel) -> LocalRound:
-        def test(client: int, trained: np.ndarray) -> list[ClientScore]:
-            return self._scores(client, "trained", "test", trained)
+        def test(client: int, model: str, flat: np.ndarray) -> list[ClientScore]:
+            splits = ("test",) if model == "trained" else ("test", "attack")
+            return [score for split in splits for score in self._scores(client, model, split, flat)]
 
         share = LocalRound(self._job, order, arrays, parcel, self._batcher, test)
         blocks = order.plan.blocks_of(self._job.world.rank)
@@ -41,6 +43,16 @@ class Worker:
         share.report.clients.sort()
         share.report.test_seconds /= max(1, min(self._threads, len(blocks)))
         return share
+
+    def train_root(self, order: TrainRoot, flat: np.ndarray) -> np.ndarray:
+        layout, works = (
+            self._job.start.layout,
+            [self._batcher.root_work(order.turn, order.rows, order.steps)],
+        )
+        limits = FixedPoint(layout, order.exponents).limits
+        pull = Pull(flat[: layout.count("trainable")], self._job.method.algorithm.mu)
+        train = self._trainer.train
+        return self._map(lambda work: train(flat, [work], order.lr, limits, pull)[0], works)[0]
 
     def evaluate(self, order: Evaluate, flat: np.ndarray) -> dict[int, Tested]:
         """The results of this rank's pieces, by their index."""
@@ -74,13 +86,14 @@ class Worker:
         evaluation = self._job.evaluation
         pool = [(piece, self._test(flat, piece)) for piece in evaluation.pieces_for(split, client)]
         scores = evaluation.score(pool) if pool else {}
-        return [ClientScore(client, model, split, *score) for score in scores.items()]
+        named = "test" if split == "attack" else split  # the goal's rows are test rows
+        return [ClientScore(client, model, named, *score) for score in scores.items()]
 
     def _test(self, flat: np.ndarray, piece: Piece) -> Tested:
         self._go_on()
-        batch = self._job.data.batch(piece.split, piece.rows)
-        scores, predictions = self._trainer.evaluate(flat, batch)
-        return Tested(scores, predictions if self._job.evaluation.needs_predictions else None)
+        evaluation = self._job.evaluation
+        scores, predictions = self._trainer.evaluate(flat, evaluation.batch(piece))
+        return Tested(scores, predictions if evaluation.needs_predictions(piece) else None)
 
     def _go_on(self) -> None:
         if self._stopping.is_set():

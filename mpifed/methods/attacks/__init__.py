@@ -1,0 +1,37 @@
+"""Attacks by simulated clients, for studying how a federation stands up to them."""
+
+from typing import Any
+
+from mpifed.core.calling import Wishes
+from mpifed.core.catalog import Catalog
+from mpifed.core.specs import Spec
+from mpifed.methods.attacks import backdoor, colluding, faults, own, targeted
+from mpifed.methods.attacks.base import Attack
+
+ATTACKS: Catalog[Any] = Catalog(
+    "attack",
+    {
+        "targeted": targeted.Targeted,
+        "backdoor": backdoor.Backdoor,
+        "label-flip": faults.LabelFlip,
+        "sign-flip": faults.SignFlip,
+        "gaussian": faults.Gaussian,
+        "free-rider": faults.FreeRider,
+        "alie": colluding.Alie,
+        "ipm": colluding.InnerProduct,
+        "min-max": colluding.MinMax,
+        "min-sum": colluding.MinSum,
+    },
+)
+
+
+def make_attack(spec: Spec) -> Attack:
+    made = ATTACKS.make(spec)
+    if isinstance(made, Attack):
+        return made
+    return own.OwnAttack(Wishes(made, own.OFFERED, f"the attack {spec}"))
+
+
+def has_goal(spec: Spec | None) -> bool:
+    """Told without running any of the user's code."""
+    return bool(spec and spec.is_built_in and ATTACKS.entries[spec.name].has_goal)

@@ -1,0 +1,44 @@
+"""A user's attack: a function that names what it wants to see, and gives the update to send."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from mpifed.core.calling import Wishes
+from mpifed.core.errors import InputError
+from mpifed.methods.attacks.base import Attack, Attacker, Plot
+
+OFFERED = ("update", "honest", "train", "weights", "round", "client", "rng", "state")
+
+
+@dataclass(frozen=True)
+class OwnAttack(Attack):
+    wishes: Wishes
+
+    def __post_init__(self) -> None:
+        if self.colludes and (local := {"train", "state"} & set(self.wishes.names)):
+            raise InputError(
+                f"an attack that names honest runs on the server, so it cannot name {local.pop()}."
+            )
+
+    @property
+    def colludes(self) -> bool:
+        return "honest" in self.wishes.names
+
+    @property
+    def needs_rounds(self) -> bool:
+        return self.colludes or "state" in self.wishes.names
+
+    def craft(self, attacker: Attacker) -> np.ndarray:
+        if self.colludes:
+            wants_own = "update" in self.wishes.names
+            return attacker.update() if wants_own else np.zeros_like(attacker.weights)
+        known = {name: getattr(attacker, name) for name in ("weights", "round", "rng", "state")}
+        known |= {"train": attacker.update, "client": attacker.id}
+        return self.wishes.call(lambda name: attacker.update() if name == "update" else known[name])
+
+    def forge(self, updates: list[np.ndarray], plots: list[Plot]) -> list[np.ndarray]:
+        return [
+            self.wishes.call((plot._asdict() | {"update": update.copy()}).get)
+            for update, plot in zip(updates, plots, strict=True)
+        ]
