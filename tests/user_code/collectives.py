@@ -24,6 +24,13 @@ total = np.arange(777) * 2**50 + world.rank
 world.reduce_sum(total)
 assert not is_root or total.tolist() == [4 * i * 2**50 + 6 for i in range(777)]
 
+owned = [[4], [], [0, 9, 2], [7, 1]][world.rank]
+rows = {key: np.arange(600, dtype=np.float32) + 1000 * key for key in owned}
+keys, table = world.gather_rows(rows, 600)
+assert not rows
+assert keys == ([0, 1, 2, 4, 7, 9] if is_root else [])
+assert table.tolist() == [list(range(1000 * key, 1000 * key + 600)) for key in keys]
+
 assert world.all_gather("a" * 3000 * world.rank) == ["a" * 3000 * rank for rank in range(4)]
 
 

@@ -149,3 +149,8 @@ def tiny_noisy(input_shape, num_classes):
     pooled = [keras.Input(input_shape), layers.AveragePooling2D(4), layers.Flatten()]
     hidden = [layers.BatchNormalization(), layers.Dropout(0.2), layers.Dense(num_classes)]
     return keras.Sequential([*pooled, *hidden])
+
+
+def regression(input_shape, num_classes):
+    """Softmax regression that starts quickly."""
+    return stack(input_shape, layers.Identity(), layers.Dense(num_classes))
