@@ -13,6 +13,7 @@ from mpifed.core.errors import InputError, MpifedError, suggest
 COMMANDS = {
     "train": "run federated training, alone or under mpirun",
     "plot": "draw figures and a report from results folders",
+    "explain": "show what in an input moves a prediction, in one run or two",
     "data": "fetch a data set, or show or export its split among clients",
     "slurm": "check training flags, then print or submit a SLURM job for them",
     "doctor": "check MPI, GPUs and the results folder, alone or under a launcher",
@@ -41,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _dispatch(command: str = "--help", *arguments: str) -> None:
     if command in ("-h", "--help", "help"):
-        listing = "".join(f"  {name:<8}{job}\n" for name, job in COMMANDS.items())
+        listing = "".join(f"  {name:<9}{job}\n" for name, job in COMMANDS.items())
         print(f"usage: mpifed COMMAND [--help] ...\n\n{listing}", end="")
     elif command == "--version":
         print(mpifed.__version__)

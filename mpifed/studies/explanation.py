@@ -1,0 +1,208 @@
+"""Explaining the same logits of the same inputs under the models of one or two runs."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+
+from mpifed.api import Run
+from mpifed.core.errors import InputError
+from mpifed.core.progress import progress
+from mpifed.core.user_code import blame
+from mpifed.engine.startup import load_tensorflow, set_environment
+from mpifed.report.explanations import Explanation, save_pictures
+from mpifed.report.style import styled
+from mpifed.results import folder as names
+from mpifed.results import weight_files
+from mpifed.results.files import csv_text, replacing, write_text
+from mpifed.studies.explanation_inputs import Inputs, Wanted, load_inputs
+from mpifed.studies.explanation_maps import METHODS, Mapper, cosine, spearman
+
+if TYPE_CHECKING:
+    import keras
+
+    from mpifed.engine.attribution import Logits
+
+FORMAT = 1
+MAPS = "maps.npz"
+SIMILARITY = "similarity.csv"
+
+Round = int | Literal["last"]
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A run's global model after a round."""
+
+    run: int
+    round: int
+    file: Path
+
+
+def explain(
+    runs: Sequence[Run],
+    rounds: Sequence[Round],
+    wanted: Wanted,
+    mapper: Mapper,
+    out: Path,
+    note: Callable[[str], None],
+) -> Explanation:
+    """Write the pictures, the maps and their similarity. The checks come before TensorFlow."""
+    set_environment()
+    rounds = rounds or ["last"]
+    by_round = [[_stage(i, run, number) for i, run in enumerate(runs)] for number in rounds]
+    distinct = {tuple(stage.round for stage in own): own for own in by_round}
+    stages = [stage for key in sorted(distinct) for stage in distinct[key]]
+    inputs = load_inputs(runs, wanted)
+    _check_writable(out)
+    for text in inputs.notes:
+        note(text)
+
+    load_tensorflow(threads=1, op_threads=1, gpu=None)
+    explanation = _explanation(runs, stages, inputs, mapper, wanted.trust_code, note)
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        _write_maps(out / MAPS, explanation, runs, mapper)
+        write_text(out / SIMILARITY, csv_text(_similarity_rows(explanation)))
+        with styled():
+            save_pictures(explanation, out)
+    except OSError as error:
+        raise InputError(
+            f"cannot write in {out}: {error.strerror}. Choose another --out."
+        ) from None
+    return explanation
+
+
+def _stage(index: int, run: Run, number: Round) -> Stage:
+    if number != "last" and (file := names.round_file(run.path, "weights", number)).exists():
+        return Stage(index, number, file)
+    newest = weight_files.read_weights(run.path / names.CHECKPOINT)[1]
+    if number in ("last", newest):
+        return Stage(index, newest, run.path / names.CHECKPOINT)
+    if int(number) > newest:
+        raise InputError(f"--rounds: {run.path} ends at round {newest}, before {number}.")
+    raise InputError(
+        f"--rounds: {run.path} did not keep the weights of round {number}. Train with "
+        f"--save-weights, or explain round {newest}."
+    )
+
+
+def _check_writable(out: Path) -> None:
+    nearest = next(path for path in (out, *out.absolute().parents) if os.path.exists(path))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise InputError(f"cannot write in {nearest}. Choose another --out.")
+
+
+def _explanation(
+    runs: Sequence[Run],
+    stages: list[Stage],
+    inputs: Inputs,
+    mapper: Mapper,
+    trust_code: bool,
+    note: Callable[[str], None],
+) -> Explanation:
+    from mpifed.engine.attribution import Logits
+    from mpifed.engine.models import set_weights
+
+    models = [_model(run, trust_code) for run in runs]
+    maps, values, predictions, hidden = [], [], [], set()
+    with progress("explaining", len(stages), "models") as advance:
+        for stage in stages:
+            with blame(f"explaining {runs[stage.run].path}"):
+                set_weights(models[stage.run], weight_files.read_weights(stage.file)[0].arrays())
+                logits = Logits(models[stage.run], inputs.problem)
+                own = [_of_input(logits, inputs, i, mapper) for i in range(len(inputs.rows))]
+                predicted = logits.predict(inputs.x).reshape(len(inputs.x), -1)
+            if logits.outputs[0].head.task == "binary":
+                predicted = np.hstack([1 - predicted, predicted])
+            if logits.is_log_probability:
+                hidden.add(runs[stage.run].path)
+            maps.append([of_input[0] for of_input in own])
+            values.append([of_input[1] for of_input in own])
+            predictions.append(predicted[:, : logits.outputs[0].head.size])
+            advance(1)
+    for path in sorted(hidden):
+        note(f"the model of {path} hides its logits, so its log-probability is explained.")
+
+    pairs = _pairs(len(stages), len(runs))
+    similarity = [
+        [(cosine(a, b), spearman(a, b)) for a, b in zip(left, right, strict=True)]
+        for first, second in pairs
+        for left, right in zip(maps[first], maps[second], strict=True)
+    ]
+    mean, deviation = runs[-1].info["data"]["target_scale"] or (0, 1)
+    is_ambiguous = len({run.path.name for run in runs}) < len(runs)
+    return Explanation(
+        runs=[str(run.path) if is_ambiguous else run.path.name for run in runs],
+        models=[(stage.run, stage.round) for stage in stages],
+        methods=METHODS,
+        rows=inputs.rows,
+        inputs=inputs.x,
+        truths=inputs.truths * deviation + mean,
+        classes=inputs.labels,
+        maps=np.array(maps),
+        logits=np.array(values, np.float32),
+        predictions=np.array(predictions) * deviation + mean,
+        pairs=pairs,
+        similarity=np.reshape(similarity, (len(pairs), len(inputs.rows), len(METHODS), 2)),
+        class_names=inputs.class_names,
+        feature_names=inputs.feature_names,
+        is_image=inputs.is_image,
+    )
+
+
+def _model(run: Run, trust_code: bool) -> "keras.Model":
+    try:
+        return run.model(trust_code=trust_code)
+    except InputError as error:
+        text = str(error).replace("trust_code=True", "--trust-code")
+        raise InputError(text.replace(" or custom_objects", "")) from None
+
+
+def _of_input(
+    logits: "Logits", inputs: Inputs, index: int, mapper: Mapper
+) -> tuple[np.ndarray, float]:
+    x, label = inputs.x[index].astype(np.float32), inputs.labels[index]
+    maps = mapper(lambda points: logits.at(points, label)[1], x, inputs.rows[index])
+    return maps, float(logits.at(x[None], label)[0][0])
+
+
+def _pairs(stages: int, runs: int) -> list[tuple[int, int]]:
+    """Two runs are compared round by round; a lone one's earlier rounds with its latest."""
+    if runs == 2:
+        return [(first, first + 1) for first in range(0, stages, 2)]
+    return [(stages - 1, earlier) for earlier in range(stages - 1)]
+
+
+def _write_maps(path: Path, found: Explanation, runs: Sequence[Run], mapper: Mapper) -> None:
+    with replacing(path) as draft:
+        np.savez_compressed(
+            draft,
+            allow_pickle=False,
+            format=FORMAT,
+            maps=found.maps,
+            runs=[str(runs[run].path) for run, _ in found.models],
+            rounds=[number for _, number in found.models],
+            rows=found.rows,
+            methods=found.methods,
+            inputs=found.inputs,
+            classes=found.classes,
+            logits=found.logits,
+            predictions=found.predictions,
+            feature_names=np.array(found.feature_names, str),
+            **vars(mapper),
+        )
+
+
+def _similarity_rows(found: Explanation) -> Iterator[Sequence[object]]:
+    yield "input class run_a round_a run_b round_b method cosine spearman".split()
+    for pair, index, method in np.ndindex(found.similarity.shape[:3]):
+        (run_a, round_a), (run_b, round_b) = (found.models[i] for i in found.pairs[pair])
+        yield [
+            *(found.rows[index], found.classes[index]),
+            *(found.runs[run_a], round_a, found.runs[run_b], round_b),
+            *(found.methods[method], *found.similarity[pair, index, method]),
+        ]
