@@ -9,6 +9,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from mpifed.report.gains import edge_figure, gain_figure
+from mpifed.report.kept import kept_figure
+from mpifed.report.robustness import attack_figure, distance_figure, histogram_figure
 from mpifed.report.split import split_figure
 from mpifed.report.style import COLOURS, canvas
 from mpifed.results.reader import StoredRun
@@ -37,8 +39,11 @@ def pictures(runs: Mapping[str, StoredRun]) -> Iterator[Picture]:
             caption += " Train is the clients' mean while they trained."
         if figure := _by_round(runs, score):
             yield Picture(score, caption, figure)
+    if figure := attack_figure(runs):
+        yield Picture("attack", "Accuracy, and how far the attack reached its aim.", figure)
     for index, (label, run) in enumerate(runs.items(), 1):
         suffix = "" if len(runs) == 1 else f"-{index}"
+        yield from _of_updates(run, label, suffix)
         if run.ranks:
             caption = f"Where each rank's time went in {label}. Rank 0 is the server."
             yield Picture(f"time-by-rank{suffix}", caption, _time_by_rank(run))
@@ -53,6 +58,17 @@ def pictures(runs: Mapping[str, StoredRun]) -> Iterator[Picture]:
             yield Picture(
                 f"split{suffix}", f"The clients' training data in {label}.", _split(split)
             )
+
+
+def _of_updates(run: StoredRun, label: str, suffix: str) -> Iterator[Picture]:
+    if figure := distance_figure(run.rounds):
+        caption = f"From the least to the greatest distance between two updates in {label}."
+        yield Picture(f"distances{suffix}", caption, figure)
+    if figure := histogram_figure(run.histograms):
+        caption = f"An attacker's update against an honest client's in {label}."
+        yield Picture(f"histograms{suffix}", caption, figure)
+    if figure := kept_figure(run):
+        yield Picture(f"kept{suffix}", f"Whose updates the rule kept in {label}.", figure)
 
 
 def _split(split: pd.DataFrame) -> Figure:

@@ -10,6 +10,7 @@ import jinja2
 
 from mpifed.core.errors import InputError
 from mpifed.report import figures
+from mpifed.report.robustness import attack_facts
 from mpifed.report.style import styled
 from mpifed.results.reader import StoredRun
 
@@ -46,6 +47,7 @@ def _summary(run: StoredRun) -> dict[str, Any]:
     for column in rounds.columns:
         if column.startswith(("test_", "val_")) and len(known := rounds[column].dropna()):
             facts[column.replace("_", " ")] = f"{known.iloc[-1]:.4f}"
+    facts |= attack_facts(run)
     if len(rounds):
         facts["seconds a round (median)"] = f"{rounds['seconds'].median():.3g}"
     return {"facts": facts, "info": info}
