@@ -60,7 +60,8 @@ class TrimmedMean(Rule):
         inner = slice(self.trim, len(rows) - self.trim)
 
         def means(columns: slice) -> np.ndarray:
-            return _sorted(rows.block(columns))[:, inner].mean(axis=1, dtype=np.float64)
+            values = _sorted(rows.block(columns))[:, inner]
+            return _sums(values) / values.shape[1]
 
         return Verdict(rows.fill(np.empty(rows.width, np.float32), means))
 
@@ -79,7 +80,7 @@ def mean_around_median(rows: Rows, count: int) -> np.ndarray:
         # The window moves up for as long as the value that leaves is farther than the newcomer.
         below, above = median - values[:, :spare], values[:, count:] - median
         values *= windows[(below > above).sum(axis=1)]
-        sums = values.sum(axis=1)
+        sums = _sums(values)
         # Between two values equally far on either side, the ids decide, which sorting has lost.
         if (ties := (below == above) & (below > 0)).any():
             tied = ties.any(axis=1)
@@ -96,6 +97,10 @@ def _sorted(block: np.ndarray) -> np.ndarray:
     values = block.T.copy()
     values.sort()
     return values
+
+
+def _sums(values: np.ndarray) -> np.ndarray:
+    return np.einsum("ij->i", values, dtype=np.float64)  # on short lines, faster than sum
 
 
 def _middle(values: np.ndarray) -> np.ndarray:

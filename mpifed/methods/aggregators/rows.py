@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-_BLOCK_VALUES = 2**17  # enough to outweigh Python's overhead, and still in the cache
+_BLOCK_VALUES = 2**18  # enough to outweigh Python's overhead, and still in the cache
 _LEAST_BLOCK_WIDTH = 256
 _STRIPE_WIDTH = 2**15  # the columns that a thread takes on at a time
 
@@ -62,7 +62,8 @@ class Rows:
         return out
 
     def are_finite(self) -> np.ndarray:
-        return np.array([np.isfinite(self.table[row]).all() for row in self.index], bool)
+        finite = self._map(lambda row: np.isfinite(self.table[row]).all(), self.index.tolist())
+        return np.array(list(finite), bool)
 
     def lengths(self, origin: np.ndarray | None = None) -> np.ndarray:
         """How far each row lies from `origin`, or from zero."""
@@ -107,11 +108,14 @@ class Rows:
             if step != 1:
                 raise ValueError(f"a range of columns cannot have a step, as {part} has")
             stripes += _cut(start, stop, _STRIPE_WIDTH)
-        if self.threads == 1 or len(stripes) < 2:
-            yield from map(work, stripes)
+        return self._map(work, stripes)
+
+    def _map(self, work: Callable[[Any], Any], items: list[Any]) -> Iterator[Any]:
+        if self.threads == 1 or self.width <= _STRIPE_WIDTH:
+            yield from map(work, items)
         else:
             with ThreadPoolExecutor(self.threads) as pool:
-                yield from pool.map(work, stripes)
+                yield from pool.map(work, items)
 
 
 def weighted_mean(updates: np.ndarray, weights: ArrayLike, threads: int = 1) -> np.ndarray:
