@@ -1,12 +1,15 @@
 """A method is tested here as soon as it is in its table."""
 
 import json
+from itertools import zip_longest
 
 import pytest
 from support import USER_CODE, own, python
 
 import mpifed
+from mpifed.methods.aggregators import AGGREGATORS
 from mpifed.methods.algorithms import ALGORITHMS
+from mpifed.methods.attacks import ATTACKS
 from mpifed.methods.samplers import SAMPLERS
 
 COMMON = {
@@ -31,10 +34,30 @@ CASES = [
         "local_baseline": True,
     },
 ]
+ATTACK_SPECS = [
+    *ATTACKS.entries,
+    "free-rider:sends=last",
+    "targeted:strategy=alternating,estimate=pre,anchor=others,objective=multiple,epochs=1",
+    "targeted:strategy=stealthy,kernels_only=true,epochs=1",
+    "targeted:strategy=data",
+    "targeted:objective=all",
+]
+RULE_SPECS = [*AGGREGATORS.entries, "median:pre=nnm", "krum:f=0,pre=bucketing"]
+ON_EIGHT = {
+    "partition": own("sized:sizes=[12,40,25,9,31,18,14,11]", "parts.py"),
+    "clients_per_round": 7,
+    "attackers": [2],
+}
+CONTESTS = [
+    ON_EIGHT | {"attack": attack, "aggregator": rule or "mean"}
+    for attack, rule in zip_longest(ATTACK_SPECS, RULE_SPECS)
+]
+CONTESTS[0] |= {"detect": "accuracy,distance", "sampler": "guided", "algorithm": "scaffold"}
 
 
-def test_one_hash_on_one_and_three_ranks_and_across_a_stop(train, tmp_path):
-    cases = [COMMON | case for case in CASES]
+@pytest.mark.parametrize("listed", [CASES, CONTESTS], ids=["algorithms", "attacks and rules"])
+def test_one_hash_on_one_and_three_ranks_and_across_a_stop(train, tmp_path, listed):
+    cases = [COMMON | case for case in listed]
     (tmp_path / "cases.json").write_text(json.dumps(cases))
     script = [USER_CODE / "every_method.py", tmp_path / "cases.json"]
     done = python(*script, ranks=3, env={"SIGNAL_SELF": "1"}, timeout=600)
@@ -49,7 +72,8 @@ def test_one_hash_on_one_and_three_ranks_and_across_a_stop(train, tmp_path):
         assert broken.info["weights_sha256"] == alone.info["weights_sha256"], case
         timeless = [run.rounds.drop(columns=["seconds", "eval_seconds"]) for run in (broken, alone)]
         assert timeless[0].equals(timeless[1]), case
-        assert broken.client_eval.equals(alone.client_eval), case
+        for table in ("client_eval", "cohorts", "histograms"):
+            assert getattr(broken, table).equals(getattr(alone, table)), case
         hashes.append(alone.info["weights_sha256"])
     # Each differs from all others, except that Ditto's global model is FedAvg's.
     assert len(set(hashes)) >= len(cases) - 1

@@ -14,6 +14,7 @@ from mpifed.methods.attacks.base import Arena, Attack, Attacker, Goal, classes_o
 MAX_TARGETS = 1000  # they form one batch
 _MAX_TARGET_STEPS = 1000
 _USUAL_HOLDOFF = 0.8
+_USUAL_STOP_LOSS = 0.1  # going on to the study's 1e-6 ruins a small model in every other round
 _HOPELESS_LOSS = 1e4
 
 
@@ -32,7 +33,7 @@ class Targeted(Attack):
     targets: Count = 10
     source: Whole | None = None
     target: Whole | None = None
-    stop_loss: NonNegative = 1e-3
+    stop_loss: NonNegative | None = None
     epochs: Count = 5
     copies: Count = 10
     clean_steps: Count = 1
@@ -104,9 +105,10 @@ class Targeted(Attack):
     def _fitted(self, attacker: Attacker, weights: np.ndarray) -> np.ndarray:
         """Target steps alone, until the loss is low enough."""
         targets, moments = attacker.targets(), None
+        low_enough = _USUAL_STOP_LOSS if self.stop_loss is None else self.stop_loss
         for taken in range(_MAX_TARGET_STEPS):
             stepped = attacker.step(weights, targets, moments)
-            if taken >= self.epochs and not stepped.loss > self.stop_loss:
+            if taken >= self.epochs and not stepped.loss > low_enough:
                 break
             weights, moments, _ = stepped
         return weights
@@ -137,7 +139,7 @@ class Targeted(Attack):
                 )
             start = before if self.strategy == "stealthy" else weights
             stepped = attacker.step(start, targets, target_moments)
-            if stepped.loss > self.stop_loss:
+            if stepped.loss > (self.stop_loss or 0):
                 weights = weights + factor * (stepped.weights - start)
                 target_moments = stepped.moments
         return weights

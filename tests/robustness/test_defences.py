@@ -1,0 +1,163 @@
+"""Rules and detectors inside a run, what is refused, and the headline results."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import own, shards
+
+import mpifed
+from mpifed.cluster import resources
+from mpifed.methods.detectors import AccuracyCheck, DistanceRanges, Evidence
+from mpifed.runtime import contest
+
+SEVEN = {"model": own("small"), "partition": shards(30, 20, 40, 10, 25, 35, 15)}
+KEEPING = SEVEN | {"save_updates": True, "save_weights": True}
+
+
+def sent(run, number=1):
+    return np.array([np.concatenate(u, axis=None) for u in run.updates(number).values()])
+
+
+def step(run, number=1, edge=None):
+    after, before = run.weights(number, edge), run.weights(number - 1)
+    return np.concatenate(after, axis=None) - np.concatenate(before, axis=None)
+
+
+def test_distance_ranges_against_loops():
+    updates = np.random.default_rng(0).normal(size=(7, 60)).astype(np.float32)
+    updates[2, :40] += 3
+    updates[5, 40:] += 99  # not a kernel
+    is_attacker = np.arange(7) == 2
+    found = DistanceRanges()(Evidence(updates, is_attacker, [slice(0, 40)], None, None))
+
+    def distances(firsts, seconds):
+        pairs = [(i, j) for i in firsts for j in seconds if i != j]
+        return [np.linalg.norm(updates[i, :40] - updates[j, :40]) for i, j in pairs]
+
+    for client in range(7):
+        others = set(range(7)) - {client}
+        own_range, among = distances([client], others), distances(others, others)
+        score = max(abs(max(own_range) - min(among)), abs(min(own_range) - max(among)))
+        assert found.scores[client] == pytest.approx(score, rel=1e-5)
+    assert found.flags.tolist() == is_attacker.tolist()
+    honest = distances({0, 1, 3, 4, 5, 6}, {0, 1, 3, 4, 5, 6})
+    across = distances([2], range(7))
+    assert found.figures == pytest.approx([min(honest), max(honest), min(across), max(across)])
+
+
+def test_accuracy_gaps():
+    updates = np.array([[0.8], [0.9], [0.1]])
+    evidence = Evidence(updates, None, [], np.sum, lambda rows: updates[rows].mean(axis=0))
+    found = AccuracyCheck()(evidence)
+    assert found.scores == pytest.approx([-0.3, -0.45, 0.75])
+    assert found.flags.tolist() == [False, False, True]
+
+
+def test_detectors_only_watch_and_are_scored(train):
+    attacked = SEVEN | {"attack": "sign-flip:scale=50", "epochs": 8, "lr": 0.1}
+    run = train(**attacked, detect="distance,accuracy")
+    assert run.info["weights_sha256"] == train(**attacked).info["weights_sha256"]
+    assert run.cohorts["distance_flag"].tolist() == [0] * 6 + [1]
+    row, flags = run.rounds.iloc[0], run.cohorts["accuracy_flag"]
+    assert (row["distance_tpr"], row["distance_fpr"]) == (1, 0)
+    assert (row["accuracy_check_tpr"], row["accuracy_check_fpr"]) == (flags[6], flags[:6].mean())
+    assert row["attacker_distance_min"] > 5 * row["honest_distance_max"]
+
+
+def test_krum_takes_one_update_and_says_whose(train):
+    run = train(**KEEPING | {"model": own("tiny_noisy")}, aggregator="krum", attack="gaussian")
+    [chosen] = np.flatnonzero(run.cohorts["kept"])
+    np.testing.assert_allclose(step(run), sent(run)[chosen], atol=1e-6)  # the statistics too
+    assert run.rounds[["attackers", "kept", "attackers_kept"]].values.tolist() == [[1, 1, 0]]
+
+
+def test_each_edge_applies_the_rule_with_a_state_of_its_own(train):
+    def running_median(updates, state):
+        state["total"] = state.get("total", 0) + np.median(updates, axis=0)
+        return state["total"]
+
+    run = train(**KEEPING, aggregator=running_median, edges=2, rounds=2)
+    for edge, rows in enumerate([slice(0, 4), slice(4, 7)]):
+        expected = sum(np.median(sent(run, number)[rows], axis=0) for number in (1, 2))
+        np.testing.assert_allclose(step(run, 2, edge), expected, atol=1e-6)
+
+
+def test_fltrust_trains_on_the_server_and_distrusts_the_opposite_way(train):
+    settings = {"model": own("regression"), "attack": "sign-flip:scale=9", "attackers": 4}
+    run = train(**SEVEN | settings, aggregator="fltrust", batch_size=0, rounds=8, lr=0.1)
+    assert run.cohorts.query("round == 1")["kept"].tolist() == [1, 1, 1, 0, 0, 0, 0]
+    assert run.rounds["test_loss"].iloc[-1] < run.rounds["test_loss"][0] - 0.3
+
+
+def test_a_cohort_that_chance_made_too_small_changes_nothing(train, capsys):
+    run = train(**KEEPING, aggregator="krum:f=2", client_dropout=0.5)
+    assert run.rounds["clients"].item() < 7
+    assert run.rounds["kept"].item() == 0
+    assert not step(run).any()
+    assert "too small for krum:f=2" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"aggregator": "krum:f=3"}, "at least 9 updates, and the cohort has 7"),
+        ({"aggregator": "bulyan", "attack": "ipm", "attackers": 2}, "f=2 needs at least 11"),
+        ({"aggregator": "krum:f=1", "edges": 2}, "smallest edge.*cohort has 3"),
+        ({"aggregator": "median", "algorithm": "fedbuff"}, "different models"),
+        ({"attack": "targeted", "algorithm": "fedbuff"}, "whole rounds"),
+        ({"aggregator": "fltrust", "algorithm": "fednova"}, "plain update"),
+        ({"attack": "gaussian", "attackers": 8}, "only 7 clients"),
+        ({"attack": "gaussian", "attackers": [7]}, "end at 6"),
+        ({"attack": "ipm", "attackers": 6}, "2 honest updates"),
+        ({"attack": "alie", "attackers": 4}, "Give z"),
+        ({"attack": "backdoor:target=10"}, "from 0 to 9"),
+        ({"attack": "backdoor:size=29"}, "28 pixels"),
+        ({"attack": "targeted:strategy=sly"}, "'stealthy'"),
+        ({"attack": "targeted:objective=all,holdoff=true"}, "objective=single"),
+        ({"attack": "label-flip", "task": "regression"}, "one class for each"),
+        ({"attack": lambda update, honets: update}, "Did you mean 'honest'"),
+        ({"detect": "distance", "clients_per_round": 3}, "needs 4 clients"),
+    ],
+)
+def test_refusals(train, tmp_path, settings, message):
+    with pytest.raises(mpifed.InputError, match=message):
+        train(**SEVEN | settings)
+    assert not (tmp_path / "results").exists()
+
+
+def test_a_cohort_past_the_servers_memory_is_refused(train, monkeypatch):
+    monkeypatch.setattr(contest, "free_memory", lambda: 8000)
+    with pytest.raises(mpifed.InputError, match=r"7 clients × 490 weights.*about 3"):
+        train(**SEVEN, aggregator="median")
+
+
+def test_free_memory_heeds_a_jobs_limit(tmp_path):
+    (tmp_path / "job/step").mkdir(parents=True)
+    (tmp_path / "cgroup").write_text("0::/job/step\n")
+    (tmp_path / "job/step/memory.max").write_text("max\n")
+    assert resources.free_memory(tmp_path / "cgroup", tmp_path) > 2**20
+    (tmp_path / "job/memory.max").write_text("1000\n")
+    assert resources.free_memory(tmp_path / "cgroup", tmp_path) == 0
+
+
+def test_the_manuals_own_rule_and_attacks(train, tmp_path):
+    page = (Path(__file__).parents[2] / "docs/robustness.md").read_text()
+    (file := tmp_path / "mine.py").write_text(re.search(r"# mine.py\n(.*?)```", page, re.S)[1])
+    for attack in ("shout:times=20", "sevens_as_ones", "hide_behind"):
+        run = train(**SEVEN, attack=f"{file}:{attack}", aggregator=f"{file}:drop_longest:count=2")
+        assert run.rounds["kept"].item() == 5
+
+
+@pytest.mark.parametrize("rule", ["mean", "median", "krum", "bulyan"])
+def test_four_of_twenty_flipping_signs(train, rule):
+    run = train(attack="sign-flip:scale=10", attackers=4, aggregator=rule, rounds=15, eval_every=0)
+    accuracy = run.rounds["test_accuracy"].iloc[-1]
+    assert accuracy < 0.2 if rule == "mean" else accuracy > 0.6
+
+
+def test_one_booster_of_ten(train, full_data):
+    settings = {"optimizer": "adam", "lr": 0.001, "batch_size": 50, "clients": 10, "rounds": 12}
+    run = train(dataset="fashion-mnist", data_dir=full_data, attack="targeted", **settings)
+    assert len(run.rounds.query("attack_success >= 0.9 and test_accuracy >= 0.8"))
