@@ -15,6 +15,9 @@ COMMANDS = {
     "plot": "draw figures and a report from results folders",
     "explain": "show what in an input moves a prediction, in one run or two",
     "data": "fetch a data set, or show or export its split among clients",
+    "value": "measure what each client is worth, by Shapley values or leaving one out",
+    "incentive": "run the RealFM mechanism: what devices contribute alone and federated",
+    "vertical": "train a linear model on a table whose columns are split among silos",
     "slurm": "check training flags, then print or submit a SLURM job for them",
     "doctor": "check MPI, GPUs and the results folder, alone or under a launcher",
     "list": "show every name that a spec can pick, with its parameters",
@@ -42,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _dispatch(command: str = "--help", *arguments: str) -> None:
     if command in ("-h", "--help", "help"):
-        listing = "".join(f"  {name:<9}{job}\n" for name, job in COMMANDS.items())
+        listing = "".join(f"  {name:<11}{job}\n" for name, job in COMMANDS.items())
         print(f"usage: mpifed COMMAND [--help] ...\n\n{listing}", end="")
     elif command == "--version":
         print(mpifed.__version__)

@@ -2,17 +2,18 @@
 
 import itertools
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
+from mpifed.report import incentives, values, vertical
 from mpifed.report.gains import edge_figure, gain_figure
 from mpifed.report.kept import kept_figure
 from mpifed.report.robustness import attack_figure, distance_figure, histogram_figure
 from mpifed.report.split import split_figure
-from mpifed.report.style import COLOURS, canvas
+from mpifed.report.style import COLOURS, Picture, canvas
 from mpifed.results.reader import StoredRun
 
 _PHASES = {
@@ -22,11 +23,11 @@ _PHASES = {
 }
 
 
-@dataclass(frozen=True)
-class Picture:
-    name: str
-    caption: str
-    figure: Figure
+_STUDIES = {
+    "value": values.pictures,
+    "incentive": incentives.pictures,
+    "vertical": vertical.pictures,
+}
 
 
 def pictures(runs: Mapping[str, StoredRun]) -> Iterator[Picture]:
@@ -43,6 +44,8 @@ def pictures(runs: Mapping[str, StoredRun]) -> Iterator[Picture]:
         yield Picture("attack", "Accuracy, and how far the attack reached its aim.", figure)
     for index, (label, run) in enumerate(runs.items(), 1):
         suffix = "" if len(runs) == 1 else f"-{index}"
+        if of_study := _STUDIES.get(run.info.get("kind", "train")):
+            yield from (replace(own, name=own.name + suffix) for own in of_study(run, label))
         yield from _of_updates(run, label, suffix)
         if run.ranks:
             caption = f"Where each rank's time went in {label}. Rank 0 is the server."

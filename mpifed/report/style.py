@@ -1,6 +1,7 @@
 """The look that all figures share."""
 
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 
 import matplotlib.style
 from matplotlib.axes import Axes
@@ -20,6 +21,13 @@ _STYLE = {
     "savefig.dpi": 150,
     "text.parse_math": False,  # a $ in a name is only a $
 }
+
+
+@dataclass(frozen=True)
+class Picture:
+    name: str
+    caption: str
+    figure: Figure
 
 
 def styled() -> AbstractContextManager[None]:

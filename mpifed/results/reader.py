@@ -83,6 +83,21 @@ class StoredRun:
         return _read_table(self.path / names.SPLIT, text_column="name")
 
     @property
+    def values(self) -> "pd.DataFrame":
+        """values.csv of `mpifed value`: what each client is worth."""
+        return _read_table(self.path / names.VALUES, text_column="name")
+
+    @property
+    def devices(self) -> "pd.DataFrame":
+        """devices.csv of `mpifed incentive`: each device's contributions and utilities."""
+        return _read_table(self.path / names.DEVICES)
+
+    @property
+    def coefficients(self) -> "pd.DataFrame":
+        """coefficients.csv of `mpifed vertical`: a row for each column of the data."""
+        return _read_table(self.path / names.COEFFICIENTS, text_column="column")
+
+    @property
     def ranks(self) -> list[int]:
         """The ranks that have written a log, those from before a resume included."""
         matches = (re.match(r"r(\d+)-", file.name) for file in self.path.glob("r*.log"))

@@ -1,6 +1,7 @@
 """The server as a method sees it during one round: it samples cohorts and has them trained."""
 
 import copy
+import math
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -21,7 +22,6 @@ from mpifed.runtime.fixed_point import FixedPoint
 from mpifed.runtime.job import Job
 from mpifed.runtime.member import Member
 from mpifed.runtime.orders import (
-    Evaluate,
     EvaluateClients,
     Harvest,
     SumKey,
@@ -44,7 +44,6 @@ class RoundConductor:
         member: Member,
         clients: ClientStates,
         number: int,
-        lr: float,
         flat: np.ndarray,
         first: np.ndarray | None,
         states: States,
@@ -62,7 +61,10 @@ class RoundConductor:
         every = job.settings.eval_every
         self.is_evaluated = bool(every and number % every == 0) or number == job.settings.rounds
 
-        self._job, self._member, self._clients, self._lr = job, member, clients, lr
+        self._job, self._member, self._clients = job, member, clients
+        self._lr = job.settings.lr * float(job.method.schedule(number - 1))
+        if not 0 <= self._lr < math.inf:
+            raise RunError(f"the schedule {job.settings.lr_schedule} gave a rate of {self._lr}.")
         self._first = {} if first is None else {"first": first}
         self._fixed = FixedPoint.around(job.start.layout, flat)
         self._trained: list[ClientReport] = []
@@ -74,6 +76,23 @@ class RoundConductor:
         self._screening = Screening(job, number, states["aggregator"], errands)
         self._for_sampler = copy.copy(self)
         self._for_sampler.state = as_arrays(states["sampler"])
+
+    def advance(self) -> np.ndarray:
+        """Run the round, and give the new buffer. Its statistics always take the plain mean."""
+        algorithm, private = self._job.method.algorithm, self._job.method.private
+        if self.round == 1:
+            algorithm.start(self)
+        if (mean := algorithm.collect(self)) is None:
+            return self.flat
+        weights = np.asarray(algorithm.server_update(self, mean), np.float32)
+        if weights.shape != self.weights.shape or not np.isfinite(weights).all():
+            raise RunError(
+                f"{self.settings.algorithm} did not give {len(self.weights):,} finite weights. "
+                "If it diverged, try a lower server_lr or --lr."
+            )
+        flat = np.concatenate([weights, self.flat[len(weights) :] + mean.statistics])
+        flat[private] = self.flat[private]
+        return flat
 
     def sample(self, turn: int) -> np.ndarray:
         settings, sizes = self.settings, self.sizes
@@ -141,13 +160,6 @@ class RoundConductor:
         parcels = self._parcels(clients, order.owners) if needs_state else None
         self._member.announce(order, {"global": flat, **self._first}, parcels)
         return self._member.evaluate_clients(order)
-
-    def test(self, flat: np.ndarray) -> dict[str, float]:
-        """A model's scores on the common test set."""
-        evaluation = self._job.evaluation
-        self._member.announce(order := Evaluate(test_only=True), {"global": flat})
-        tested = self._member.evaluate(order)
-        return evaluation.score(list(zip(evaluation.test_pieces, tested, strict=True)))
 
     def tables(self) -> dict[str, list[dict[str, Any]]]:
         return {names.COHORTS: self._screening.rows, names.HISTOGRAMS: self._screening.histograms}
@@ -231,7 +243,7 @@ class RoundConductor:
 
     def _accuracy(self, flat: np.ndarray) -> float:
         began = time.perf_counter()
-        accuracy = self.test(flat)["accuracy"]
+        accuracy = self._member.test(flat)["accuracy"]
         self._test_seconds += time.perf_counter() - began
         return accuracy
 

@@ -1,11 +1,13 @@
 """What a results folder says about its job from the start: run.json, the split and the code."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from mpifed.cluster import slurm
+from mpifed.cluster.placement import Place
 from mpifed.core.protocols import Head
 from mpifed.core.settings import Settings
 from mpifed.core.trees import map_tree, to_json
@@ -31,6 +33,7 @@ def write_inputs(job: Job) -> None:
 def first_manifest(job: Job, requested: Settings, command: str) -> dict[str, Any]:
     settings = job.settings.to_dict()
     return {
+        "kind": "train",
         "status": "running",
         "rounds_done": None,
         "weights_sha256": None,
@@ -44,19 +47,15 @@ def first_manifest(job: Job, requested: Settings, command: str) -> dict[str, Any
         "requested": {k: value for k, value in requested.to_dict().items() if value != settings[k]},
         "versions": provenance.versions() | {"mpi": job.world.mpi_version},
         "code": provenance.fingerprint_code(job.settings),
-        "data": _describe(job.data),
+        "data": describe_data(job.data),
         "attack": _describe_attack(job.contest),
-        "ranks": [
-            {
-                "rank": p.rank,
-                "host": p.host,
-                "device": p.device,
-                "threads": p.threads,
-                "peak_rss_mb": None,
-            }
-            for p in job.places
-        ],
+        "ranks": describe_ranks(job.places),
     }
+
+
+def describe_ranks(places: Sequence[Place]) -> list[dict[str, Any]]:
+    keys = ("rank", "host", "device", "threads")
+    return [{key: getattr(place, key) for key in keys} | {"peak_rss_mb": None} for place in places]
 
 
 def _describe_attack(contest: Contest) -> dict[str, Any] | None:
@@ -68,7 +67,7 @@ def _describe_attack(contest: Contest) -> dict[str, Any] | None:
     return described
 
 
-def _describe(data: Federation) -> dict[str, Any]:
+def describe_data(data: Federation) -> dict[str, Any]:
     def form(array: np.ndarray) -> list[Any]:
         return [array.dtype.name, *array.shape[1:]]
 

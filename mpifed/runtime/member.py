@@ -39,16 +39,14 @@ T = TypeVar("T")
 class Member:
     """One rank's part. What a step returns is complete on rank 0 only."""
 
-    def __init__(self, job: Job, stopping: threading.Event) -> None:
+    def __init__(self, job: Job, stopping: threading.Event, recorder: Recorder | None) -> None:
         self.stopping = stopping
         self.round = job.rounds_done + 1
         self._job, self._world = job, job.world
         self._arrays: Arrays = {"global": job.start.flat}
         self._parcel = Parcel({}, 0)
         self._worker = Worker(job, job.trainer, stopping) if job.trainer else None
-        self._recorder = Recorder(
-            job.folder, job.world.rank, job.rounds_done, job.settings.local_baseline
-        )
+        self._recorder = recorder
         self._trained: dict[str, list[ClientReport]] = {"fed": [], "local": []}
         self._alone_accuracies: list[float] = []
         self._watch = Stopwatch()
@@ -101,8 +99,9 @@ class Member:
         with self._watch.during("local" if order.alone else "comp"):
             report = self._work(train_here, TrainReport())
         clients = report.clients if report else []
-        self._trained["local" if order.alone else "fed"] += clients
-        if not order.alone:
+        if self._recorder:
+            self._trained["local" if order.alone else "fed"] += clients
+        if self._recorder and not order.alone:
             self._recorder.add_clients({"round": order.number, **c._asdict()} for c in clients)
         reports, width = self._gather(report), self._job.start.layout.size
         with self._watch.during("comm"):
@@ -130,6 +129,13 @@ class Member:
         by_index = {index: result for part in parts for index, result in part.items()}
         return [by_index[index] for index in sorted(by_index)]
 
+    def test(self, flat: np.ndarray) -> dict[str, float]:
+        """On rank 0: have a model scored on the common test set."""
+        evaluation = self._job.evaluation
+        self.announce(order := Evaluate(test_only=True), {"global": flat})
+        tested = self.evaluate(order)
+        return evaluation.score(list(zip(evaluation.test_pieces, tested, strict=True)))
+
     def evaluate_clients(self, order: EvaluateClients) -> list[ClientScore]:
         nothing: list[ClientScore] = []
         own = self._work(lambda w: w.evaluate_clients(order, self._arrays, self._parcel), nothing)
@@ -150,7 +156,8 @@ class Member:
         if self._alone_accuracies:
             values["local-epoch-acc-top1"] = float(np.mean(self._alone_accuracies))
             self._alone_accuracies.clear()
-        self._recorder.add_round(values)
+        if self._recorder:
+            self._recorder.add_round(values)
         with self._watch.during("wait"):
             self._world.barrier()  # a round counts once every rank has logged it
         self.round += 1
@@ -173,7 +180,6 @@ class Member:
         return self._gather(peak_rss_mb())
 
     def close(self) -> None:
-        self._recorder.close()
         if self._worker:
             self._worker.close()
 

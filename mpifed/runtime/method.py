@@ -1,5 +1,6 @@
 """The method of a run: its algorithm and sampler, made and checked against the other settings."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +11,7 @@ from mpifed.core.settings import Settings
 from mpifed.core.user_code import blame
 from mpifed.methods.algorithms import ALGORITHMS, Algorithm
 from mpifed.methods.samplers import SAMPLERS, Sampler
+from mpifed.methods.schedules import SCHEDULES
 from mpifed.runtime.plan import cohort_size
 
 MAX_EDGE_BYTES = 8 << 30  # each rank holds a model and a sum for every edge
@@ -19,6 +21,7 @@ MAX_EDGE_BYTES = 8 << 30  # each rank holds a model and a sum for every edge
 class Method:
     algorithm: Algorithm
     sampler: Sampler
+    schedule: Callable[[int], float]  # the factor on the rate, after so many rounds
     weighs_equally: bool
     private: np.ndarray  # the places in the flat buffer that never leave a client
 
@@ -68,4 +71,6 @@ def make_method(settings: Settings, algorithm: Algorithm, layout: Layout) -> Met
     with blame(f"the algorithm {settings.algorithm}"):
         places = [layout.slices[i] for i in sorted(algorithm.private(layout)) if i in layout.slices]
     private = np.concatenate([np.arange(0), *(np.arange(p.start, p.stop) for p in places)])
-    return Method(algorithm, sampler, weighting == "equal", private)
+    return Method(
+        algorithm, sampler, SCHEDULES.make(settings.lr_schedule), weighting == "equal", private
+    )

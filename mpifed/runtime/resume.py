@@ -25,6 +25,8 @@ def settings_for(given: Mapping[str, Any]) -> Settings:
         return Settings(**given)
     folder = Path(given["resume"])
     manifest = read_manifest(folder)
+    if (kind := manifest.get("kind", "train")) != "train":
+        raise InputError(f"{folder} was made by `mpifed {kind}`, so only that can go on with it.")
     stored = parse_values(manifest["settings"])
     for key, value in given.items():
         if was := _change(key, value, manifest):

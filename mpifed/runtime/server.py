@@ -6,9 +6,8 @@ import time
 
 import numpy as np
 
-from mpifed.core.errors import Abandoned, RunError
+from mpifed.core.errors import Abandoned
 from mpifed.methods.hierarchy import moved
-from mpifed.methods.schedules import SCHEDULES
 from mpifed.results import folder as names
 from mpifed.runtime.columns import reached
 from mpifed.runtime.conductor import RoundConductor
@@ -27,7 +26,6 @@ class Server:
     def __init__(self, job: Job, member: Member, ledger: Ledger, console: Console) -> None:
         self._job, self._settings = job, job.settings
         self._member, self._ledger, self._console = member, ledger, console
-        self._schedule = SCHEDULES.make(job.settings.lr_schedule)
         self._round_ended = time.perf_counter()
 
     def run(self) -> Finish:
@@ -62,20 +60,16 @@ class Server:
 
     def _run_round(self, number: int) -> Outcome:
         settings, ledger = self._settings, self._ledger
-        lr = settings.lr * float(self._schedule(number - 1))
-        if not 0 <= lr < math.inf:
-            raise RunError(f"the schedule {settings.lr_schedule} gave a rate of {lr}.")
         server = RoundConductor(
             self._job,
             self._member,
             ledger.clients,
             number,
-            lr,
             ledger.weights.flat,
             ledger.first,
             ledger.states,
         )
-        weights = dataclasses.replace(ledger.weights, flat=self._advance(server))
+        weights = dataclasses.replace(ledger.weights, flat=server.advance())
         outcome = Outcome(
             server.summary(), weights, server.states(), server.tested, server.tables()
         )
@@ -98,27 +92,10 @@ class Server:
         row["seconds"] = self._round_ended - previous - row["eval_seconds"]
         return outcome
 
-    def _advance(self, server: RoundConductor) -> np.ndarray:
-        """The new global buffer. Its statistics take the plain mean, whatever the algorithm."""
-        algorithm = self._job.method.algorithm
-        if server.round == 1:
-            algorithm.start(server)
-        if (mean := algorithm.collect(server)) is None:
-            return server.flat
-        weights = np.asarray(algorithm.server_update(server, mean), np.float32)
-        if weights.shape != server.weights.shape or not np.isfinite(weights).all():
-            raise RunError(
-                f"{self._settings.algorithm} did not give {len(server.weights):,} finite weights. "
-                "If it diverged, try a lower server_lr or --lr."
-            )
-        flat = np.concatenate([weights, server.flat[len(weights) :] + mean.statistics])
-        flat[self._job.method.private] = server.flat[self._job.method.private]
-        return flat
-
     def _evaluate(self, server: RoundConductor, outcome: Outcome) -> None:
         job, flat, evaluation = self._job, outcome.weights.flat, self._job.evaluation
         for edge, own in outcome.edges.items():
-            scores = server.test(own)
+            scores = self._member.test(own)
             counts = {
                 "clients": server.edges[edge].clients,
                 "examples": server.edges[edge].examples,

@@ -51,8 +51,14 @@ def agreed_settings(world: World, given: Mapping[str, Any], console: Console) ->
     )
 
 
-def prepare(world: World, requested: Settings, console: Console, stack: ExitStack) -> Job:
-    """`stack` holds the lock on the results folder until the job ends."""
+def prepare(
+    world: World,
+    requested: Settings,
+    console: Console,
+    stack: ExitStack,
+    folder: Path | None = None,
+) -> Job:
+    """`stack` holds the lock on a new or resumed results folder. A study may bring its own."""
     grants = world.all_gather(resources.granted())
     places = placement.place_ranks(grants, requested)
     placement.pin(places[world.rank])
@@ -61,7 +67,7 @@ def prepare(world: World, requested: Settings, console: Console, stack: ExitStac
     with _noting_warnings(world, console):
         if requested.resume:
             world.from_root(lambda: stack.enter_context(lock.holding(Path(requested.resume or ""))))
-        data = _load_data(world, requested, len(workers))
+        data = load_data(world, requested, len(workers))
         settings, algorithm, contest = world.together(lambda: fit_to_data(requested, data))
         evaluation = world.together(lambda: Evaluation(settings, data, contest.goal))
         stored = world.together(
@@ -82,7 +88,7 @@ def prepare(world: World, requested: Settings, console: Console, stack: ExitStac
         if method.is_personal and not settings.holdout:
             console.note("personal models are scored on --holdout rows, and this run has none.")
         world.together(lambda: trainer.load(start) if trainer else None)
-        folder = world.from_root(lambda: _folder_for(settings, data, world.size, stack))
+        folder = folder or world.from_root(lambda: _folder_for(settings, data, world.size, stack))
     rounds_done = world.broadcast(stored.rounds_done if stored else 0)
     state = stored or Checkpoint(start)
     return Job(
@@ -121,7 +127,7 @@ def _noting_warnings(world: World, console: Console) -> Iterator[None]:
             console.note(note)
 
 
-def _load_data(world: World, settings: Settings, workers: int) -> Federation:
+def load_data(world: World, settings: Settings, workers: int) -> Federation:
     """Rank 0 prepares the data. A host that cannot see its cache prepares its own."""
     prepared = world.from_root(lambda: Prepared.make(settings, workers))
 

@@ -1,0 +1,56 @@
+"""Whole trainings on one rank that leave no records, for studies that need many of them."""
+
+import copy
+import dataclasses
+import tempfile
+import threading
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from mpifed.cluster.world import World
+from mpifed.runtime.client_states import ClientStates
+from mpifed.runtime.conductor import RoundConductor, States
+from mpifed.runtime.job import Job
+from mpifed.runtime.member import Member
+
+
+class Rehearsal:
+    """The job's round loop, in a world of this rank alone. The rank must have a trainer."""
+
+    def __init__(self, job: Job, stopping: threading.Event) -> None:
+        self._scratch = tempfile.TemporaryDirectory(prefix="mpifed-")  # for spilled client states
+        unwatched = {"save_updates": False, "eval_clients": False, "local_baseline": False}
+        self._job = dataclasses.replace(
+            job,
+            world=World(),
+            places=[dataclasses.replace(job.places[job.world.rank], rank=0)],
+            settings=dataclasses.replace(job.settings, **unwatched),  # type: ignore[arg-type]
+            folder=Path(self._scratch.name),
+        )
+        self._member = Member(self._job, stopping, recorder=None)
+
+    def train(self, clients: Sequence[int]) -> np.ndarray:
+        """The final weights of a run in which only these clients have data."""
+        data, flat = copy.copy(self._job.data), self._job.start.flat
+        data.sizes = np.where(np.isin(np.arange(len(data.sizes)), clients), data.sizes, 0)
+        job = dataclasses.replace(self._job, data=data)
+        kept = ClientStates(job.folder, job.settings.state_memory << 20, {})
+        first = flat if job.method.algorithm.has_personal_models else None
+        states: States = defaultdict(dict)
+        for number in range(1, job.settings.rounds + 1) if data.sizes.any() else ():
+            server = RoundConductor(job, self._member, kept, number, flat, first, states)
+            server.is_evaluated = False
+            flat, states = server.advance(), server.states()
+            kept.commit()
+        return flat
+
+    def test(self, flat: np.ndarray) -> dict[str, float]:
+        """A model's scores on the test set, such as "accuracy" and "loss"."""
+        return self._member.test(flat)
+
+    def close(self) -> None:
+        self._member.close()
+        self._scratch.cleanup()
