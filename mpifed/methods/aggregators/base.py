@@ -1,6 +1,7 @@
 """What all rules share: their inputs and result, the limits on `f`, and the pre-steps."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
@@ -51,6 +52,7 @@ class Rule:
     bucket: Count = 2
 
     name: ClassVar[str]
+    notices_non_finite: ClassVar[bool] = False  # whether `combine` raises FloatingPointError then
     # The parameters that raise `least_cohort`, each with its lowest value.
     _limits: ClassVar[dict[str, int]] = {"f": 0, "b": 0, "m": 1, "bucket": 1}
 
@@ -107,8 +109,16 @@ class Rule:
         if table.ndim != 2:
             raise InputError(f"updates need one row per client, not the shape {table.shape}.")
         rows = Rows.of(table, cohort.threads)
-        finite = rows.are_finite()
-        rows = rows.take(finite)
+        if self.notices_non_finite and not self.pre and len(rows) >= self.least_cohort:
+            with suppress(FloatingPointError):  # so the usual round saves a pass over the table
+                return self._judge(rows, np.ones(len(rows), bool), cohort)
+        return self._judge(rows, rows.are_finite(), cohort)
+
+    def __call__(self, updates: np.ndarray, cohort: Cohort | None = None) -> np.ndarray:
+        return self.judge(updates, cohort).delta
+
+    def _judge(self, rows: Rows, finite: np.ndarray, cohort: Cohort) -> Verdict:
+        table, rows = rows.table, rows.take(finite)
         dropped = cohort.dropped + len(table) - len(rows)
         rule = self.after_dropping(dropped)
         if len(rows) < rule.least_cohort:
@@ -127,9 +137,6 @@ class Rule:
         kept = np.zeros(len(table), bool)
         kept[finite] = chosen
         return Verdict(delta, kept)
-
-    def __call__(self, updates: np.ndarray, cohort: Cohort | None = None) -> np.ndarray:
-        return self.judge(updates, cohort).delta
 
     def _mix_and_combine(self, rows: Rows, cohort: Cohort) -> Verdict:
         if self.pre is None:

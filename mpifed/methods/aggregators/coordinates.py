@@ -20,6 +20,7 @@ class Median(Rule):
     """
 
     name = "median"
+    notices_non_finite = True
 
     @property
     def least_rows(self) -> int:
@@ -43,6 +44,7 @@ class TrimmedMean(Rule):
     b: Whole | None = None
 
     name = "trimmed-mean"
+    notices_non_finite = True
 
     @property
     def uses_f(self) -> bool:
@@ -96,11 +98,13 @@ def _sorted(block: np.ndarray) -> np.ndarray:
     """A line for each column. NumPy sorts adjacent values with SIMD, faster than it selects."""
     values = block.T.copy()
     values.sort()
+    if not -np.inf < values[:, 0].min() <= values[:, -1].max() < np.inf:  # nan sorts last
+        raise FloatingPointError
     return values
 
 
 def _sums(values: np.ndarray) -> np.ndarray:
-    return np.einsum("ij->i", values, dtype=np.float64)  # on short lines, faster than sum
+    return np.asarray(values, np.float64) @ np.ones(values.shape[1])  # on short lines, beats sum
 
 
 def _middle(values: np.ndarray) -> np.ndarray:
