@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-_BLOCK_VALUES = 2**19  # enough to outweigh Python's overhead, and still in the cache
+_BLOCK_VALUES = 2**18  # enough to outweigh Python's overhead, and still in the cache
 _LEAST_BLOCK_WIDTH = 256
 _STRIPE_WIDTH = 2**15  # the columns that a thread takes on at a time
 
