@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 from mpifed.cluster import launcher
 from mpifed.core.config import read_config
 from mpifed.core.errors import InputError, suggest
-from mpifed.core.settings import FIELDS, flag, overlay, parse_values, plain
+from mpifed.core.settings import FIELDS, Fields, flag, overlay, parse_values, plain
 
 
 class Parser(argparse.ArgumentParser):
@@ -15,6 +15,7 @@ class Parser(argparse.ArgumentParser):
         name = f"mpifed {command}"
         # An abbreviation that works today could become ambiguous with a later flag.
         super().__init__(name, f"{name} {usage}", description, allow_abbrev=False)
+        self.set_defaults(fields=FIELDS)
 
     def error(self, message: str) -> NoReturn:
         stop = "" if message.endswith("?") else "."
@@ -40,13 +41,14 @@ class Parser(argparse.ArgumentParser):
             self.error(f"{unknown[0]!r} belongs to no flag")
         return parsed
 
-    def add_settings(self, *only: str) -> None:
+    def add_settings(self, *only: str, fields: Fields = FIELDS) -> None:
         """Add a flag for each setting, or for those of some groups and names."""
         self.add_argument("--config", metavar="FILE", help="settings in TOML; flags win over it")
+        self.set_defaults(fields=fields)
         groups: dict[str, Any] = {}
-        for key, field in FIELDS.items():
+        for key, field in fields.items():
             title, meaning = field.metadata["group"], field.metadata["meaning"]
-            if only and key not in only and (title not in only or title in FIELDS):
+            if only and key not in only and (title not in only or title in fields):
                 continue
             group = groups[title] = groups.get(title) or self.add_argument_group(title)
             if field.type is bool:
@@ -59,8 +61,10 @@ class Parser(argparse.ArgumentParser):
 
 def given_settings(parsed: argparse.Namespace) -> dict[str, Any]:
     """The settings that the flags and their config file give."""
-    flags = parse_values({key: value for key, value in vars(parsed).items() if key in FIELDS})
-    return overlay(read_config(parsed.config) if parsed.config is not None else {}, flags)
+    fields = parsed.fields
+    flags = parse_values({k: value for k, value in vars(parsed).items() if k in fields}, fields)
+    stored = read_config(parsed.config, fields) if parsed.config is not None else {}
+    return overlay(stored, flags, fields)
 
 
 def _placeholder(hint: Any) -> str:

@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 from mpifed.cli.flags import Parser, given_settings
 from mpifed.cluster import launcher, signals
-from mpifed.core.errors import InputError
+from mpifed.core.errors import InputError, Stopped
 from mpifed.core.settings import Settings, seconds_of
 
 if TYPE_CHECKING:
     from mpifed.cluster.world import World
+    from mpifed.runtime.guard import GuardedRank
 
 _LEAST_START_SECONDS = 120
 _LEAST_END_SECONDS = 30
@@ -36,3 +37,16 @@ def joined(parser: Parser, arguments: Sequence[str]) -> Iterator[tuple["World", 
     finally:
         if is_launched:
             signals.kill_in(max(timeout, _LEAST_END_SECONDS))
+
+
+def run_and_print(rank: "GuardedRank") -> None:
+    """Run a job as this process's whole purpose, and print its folder, even if it is stopped."""
+    folder = None
+    try:
+        folder = rank.run(is_command=True)
+    except Stopped as stopped:
+        folder = stopped.folder
+        raise
+    finally:
+        if folder and rank.world.rank == 0:
+            print(folder, flush=True)

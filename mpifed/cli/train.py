@@ -6,8 +6,7 @@ A SPEC is a name, name:key=value,key=value, or your own file.py:name; see `mpife
 from collections.abc import Sequence
 
 from mpifed.cli.flags import Parser
-from mpifed.cli.ranks import joined
-from mpifed.core.errors import Stopped
+from mpifed.cli.ranks import joined, run_and_print
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -16,14 +15,6 @@ def main(arguments: Sequence[str]) -> None:
     if parser.showed_help(arguments):
         return
     with joined(parser, arguments) as (world, given):
-        from mpifed.runtime.federate import federate
+        from mpifed.runtime.federate import TrainingRank
 
-        folder = None
-        try:
-            folder = federate(world, given, is_command=True)
-        except Stopped as stopped:
-            folder = stopped.folder
-            raise
-        finally:
-            if folder and world.rank == 0:
-                print(folder, flush=True)
+        run_and_print(TrainingRank(world, given))

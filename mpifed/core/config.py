@@ -10,7 +10,7 @@ from typing import Any
 
 from mpifed.core import text
 from mpifed.core.errors import InputError
-from mpifed.core.settings import parse_values
+from mpifed.core.settings import FIELDS, Fields, parse_values
 from mpifed.core.specs import Spec, Specs
 
 MAX_CONFIG_BYTES = 1 << 20
@@ -20,7 +20,7 @@ _ODD_SPACE = re.compile(rf"({_STRING}|#[^\n]*)|[^\S\n]|[\u200b\ufeff]", re.DOTAL
 _LITERAL = re.compile(r"true|false|-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 
 
-def read_config(file: str | os.PathLike[str]) -> dict[str, Any]:
+def read_config(file: str | os.PathLike[str], fields: Fields = FIELDS) -> dict[str, Any]:
     """The settings in a TOML file. Its paths are tried beside the file, then as they stand."""
     path = Path(file).expanduser()
     try:
@@ -30,7 +30,9 @@ def read_config(file: str | os.PathLike[str]) -> dict[str, Any]:
             raise InputError("a config file may hold 1 MiB at most.")
         # Text copied from a web page brings non-breaking spaces, which TOML takes only in strings.
         content = _ODD_SPACE.sub(lambda match: match[1] or " ", text.decode(raw))
-        values = parse_values({key: _unquoted(v) for key, v in tomllib.loads(content).items()})
+        values = parse_values(
+            {key: _unquoted(v) for key, v in tomllib.loads(content).items()}, fields
+        )
     except OSError as error:
         raise InputError(f"cannot read the config file {path}: {error.strerror}.") from None
     except tomllib.TOMLDecodeError as error:

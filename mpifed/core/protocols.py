@@ -55,6 +55,8 @@ class LocalWork:
     seed: int  # for the model's own randomness, such as dropout
     batch_sizes: np.ndarray  # one a step
     read: Callable[[int, int], Batch]  # the examples of steps [first, stop), back to back
+    # To go on with an earlier optimiser: its state, or [] at first. Training refills the list.
+    moments: list[np.ndarray] | None = None
 
 
 class Pull(NamedTuple):

@@ -52,7 +52,7 @@ class Target:
         return f"{self.column}={self.value}"
 
 
-def _setting(group: str, default: Any, meaning: str, *, free: bool = False) -> Any:
+def setting(group: str, default: Any, meaning: str, *, free: bool = False) -> Any:
     """A `free` setting has no bearing on the weights, so a resume may change it."""
     metadata = {"group": group, "meaning": meaning, "free": free}
     return dataclasses.field(default=default, metadata=metadata)
@@ -60,113 +60,120 @@ def _setting(group: str, default: Any, meaning: str, *, free: bool = False) -> A
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    dataset: Spec = _setting(
+    dataset: Spec = setting(
         "data", Spec("fashion-mnist-sample"), "a name, a file or folder, or file.py:name"
     )
-    data_dir: str | None = _setting(
+    data_dir: str | None = setting(
         "data",
         None,
         "DIR/<dataset>/ holds the publisher's files (default: $MPIFED_DATA, else your cache)",
         free=True,
     )
-    clients: Annotated[int, Range(1, MAX_CLIENTS)] | Literal["workers"] | None = _setting(
+    clients: Annotated[int, Range(1, MAX_CLIENTS)] | Literal["workers"] | None = setting(
         "data",
         None,
         "number of clients, or 'workers' for one a worker rank (default: the data's own, or 20)",
     )
-    partition: Spec | None = _setting(
+    partition: Spec | None = setting(
         "data", None, "how clients share the data (default: its own way, or iid)"
     )
-    data_seed: Seed | None = _setting("data", None, "fixes the split alone (default: --seed)")
-    task: Task | None = _setting(
+    client_sizes: tuple[Whole, ...] = setting(
+        "data", (), "cut or fill each client's shard to these numbers of examples"
+    )
+    data_seed: Seed | None = setting("data", None, "fixes the split alone (default: --seed)")
+    task: Task | None = setting(
         "data", None, "binary, classification or regression (default: by the labels)"
     )
-    preprocess: Spec | None = _setting("data", None, "applied to all inputs (default: by the data)")
-    augment: Spec | None = _setting("data", None, "applied to training inputs, such as crop-flip")
+    preprocess: Spec | None = setting("data", None, "applied to all inputs (default: by the data)")
+    augment: Spec | None = setting("data", None, "applied to training inputs, such as crop-flip")
 
-    label_column: str | None = _setting("tables", None, "the column to predict: name or position")
-    client_column: str | None = _setting("tables", None, "the column that names a row's client")
-    group_column: str | None = _setting("tables", None, "its groups never straddle train and test")
-    split_column: str | None = _setting("tables", None, "the column that says train or test")
-    drop_columns: tuple[str, ...] = _setting("tables", (), "columns to leave out, such as id,name")
+    label_column: str | None = setting("tables", None, "the column to predict: name or position")
+    client_column: str | None = setting("tables", None, "the column that names a row's client")
+    group_column: str | None = setting("tables", None, "its groups never straddle train and test")
+    split_column: str | None = setting("tables", None, "the column that says train or test")
+    drop_columns: tuple[str, ...] = setting("tables", (), "columns to leave out, such as id,name")
 
-    model: Spec | None = _setting(
+    model: Spec | None = setting(
         "model", None, "a name, a .keras file or file.py:build (default: by the data)"
     )
-    init_weights: str | None = _setting("model", None, "start from a weights file or a run")
+    init_weights: str | None = setting("model", None, "start from a weights file or a run")
 
-    rounds: Count = _setting("training", 20, "number of rounds", free=True)
-    clients_per_round: Count | None = _setting("training", None, "cohort size (default: all)")
-    client_fraction: Annotated[float, Range(0, 1, open_low=True)] | None = _setting(
+    rounds: Count = setting("training", 20, "number of rounds", free=True)
+    clients_per_round: Count | None = setting("training", None, "cohort size (default: all)")
+    client_fraction: Annotated[float, Range(0, 1, open_low=True)] | None = setting(
         "training", None, "cohort size, as a share of the clients"
     )
-    sampler: Spec = _setting("training", Spec("uniform"), "how a cohort is drawn")
-    client_dropout: Annotated[float, Range(0, 1, open_high=True)] = _setting(
+    sampler: Spec = setting("training", Spec("uniform"), "how a cohort is drawn")
+    client_dropout: Annotated[float, Range(0, 1, open_high=True)] = setting(
         "training", 0.0, "chance that a sampled client never reports"
     )
-    epochs: Count | None = _setting("training", None, "passes over a client's data (default: 1)")
-    local_steps: Count | None = _setting("training", None, "steps a client takes, not epochs")
-    batch_size: Whole = _setting("training", 10, "examples a step; 0 is the client's whole shard")
-    optimizer: Spec = _setting("training", Spec("sgd"), "the clients' Keras optimiser")
-    lr: NonNegative = _setting("training", 0.05, "the clients' learning rate")
-    lr_schedule: Spec = _setting("training", Spec("constant"), "how the rate changes by round")
-    class_weight: Literal["balanced"] | tuple[NonNegative, ...] | None = _setting(
+    epochs: Count | None = setting("training", None, "passes over a client's data (default: 1)")
+    local_steps: Count | None = setting("training", None, "steps a client takes, not epochs")
+    epoch_steps: Count | None = setting(
+        "training", None, "with --local-steps: also average after each epoch of this many steps"
+    )
+    batch_size: Whole = setting("training", 10, "examples a step; 0 is the client's whole shard")
+    optimizer: Spec = setting("training", Spec("sgd"), "the clients' Keras optimiser")
+    keep_optimizer: bool = setting("training", False, "a client's optimiser lasts between rounds")
+    lr: NonNegative = setting("training", 0.05, "the clients' learning rate")
+    lr_schedule: Spec = setting("training", Spec("constant"), "how the rate changes by round")
+    class_weight: Literal["balanced"] | tuple[NonNegative, ...] | None = setting(
         "training", None, "weights of the classes in the loss: balanced, or a list"
     )
-    seed: Seed = _setting("training", 0, "fixes everything random")
+    seed: Seed = setting("training", 0, "fixes everything random")
 
-    algorithm: Spec = _setting("method", Spec("fedavg"), "the federated algorithm")
-    edges: Count = _setting("method", 1, "edge servers, each averaging its own clients")
-    edge_rounds: Count = _setting("method", 1, "rounds that the edges run between merges")
-    edge_weights: Literal["size", "equal"] = _setting("method", "size", "merge by size, or equal")
-    local_baseline: bool = _setting("method", False, "also train every client alone")
+    algorithm: Spec = setting("method", Spec("fedavg"), "the federated algorithm")
+    edges: Count = setting("method", 1, "edge servers, each averaging its own clients")
+    edge_rounds: Count = setting("method", 1, "rounds that the edges run between merges")
+    edge_weights: Literal["size", "equal"] = setting("method", "size", "merge by size, or equal")
+    local_baseline: bool = setting("method", False, "also train every client alone")
 
-    aggregator: Spec = _setting("robustness", Spec("mean"), "the rule that merges the updates")
-    attack: Spec | None = _setting("robustness", None, "what the attackers do")
-    attackers: Whole | tuple[Whole, ...] = _setting(
+    aggregator: Spec = setting("robustness", Spec("mean"), "the rule that merges the updates")
+    attack: Spec | None = setting("robustness", None, "what the attackers do")
+    attackers: Whole | tuple[Whole, ...] = setting(
         "robustness", 1, "a count, for the last clients, or a list of ids such as [0,7]"
     )
-    detect: Specs = _setting("robustness", Specs(), "detectors to score: accuracy, distance")
+    detect: Specs = setting("robustness", Specs(), "detectors to score: accuracy, distance")
 
-    holdout: Annotated[float, Range(0, 1, open_high=True)] = _setting(
+    holdout: Annotated[float, Range(0, 1, open_high=True)] = setting(
         "evaluation", 0.0, "share of each client's rows kept for validation"
     )
-    metrics: Specs = _setting("evaluation", Specs(), "more scores, such as auc,f1 or file.py:name")
-    keep_best: str | None = _setting("evaluation", None, "keep best.keras by this, such as val_auc")
-    eval_every: Whole = _setting(
+    metrics: Specs = setting("evaluation", Specs(), "more scores, such as auc,f1 or file.py:name")
+    keep_best: str | None = setting("evaluation", None, "keep best.keras by this, such as val_auc")
+    eval_every: Whole = setting(
         "evaluation", 1, "rounds between evaluations; 0 is after the last only", free=True
     )
-    eval_clients: bool = _setting(
+    eval_clients: bool = setting(
         "evaluation", False, "also test each client's trained model", free=True
     )
-    stop_at: Target | None = _setting(
+    stop_at: Target | None = setting(
         "evaluation", None, "stop on reaching a value, such as test_accuracy=0.97", free=True
     )
 
-    results: str = _setting("results", "results", "where the run's folder is made", free=True)
-    name: str = _setting("results", "run", "the start of the folder's name", free=True)
-    save_weights: bool = _setting("results", False, "keep each round's weights", free=True)
-    save_updates: bool = _setting("results", False, "keep each client's update", free=True)
-    checkpoint_every: Count | Duration | None = _setting(
+    results: str = setting("results", "results", "where the run's folder is made", free=True)
+    name: str = setting("results", "run", "the start of the folder's name", free=True)
+    save_weights: bool = setting("results", False, "keep each round's weights", free=True)
+    save_updates: bool = setting("results", False, "keep each client's update", free=True)
+    checkpoint_every: Count | Duration | None = setting(
         "results", None, "a number of rounds, or a time such as 10m (default: by time)", free=True
     )
-    resume: str | None = _setting(
+    resume: str | None = setting(
         "results", None, "a run's folder, or auto: this job's unfinished run, if any", free=True
     )
 
-    threads: Threads | None = _setting(
+    threads: Threads | None = setting(
         "machine", None, "clients that a rank trains at once (default: its cores)", free=True
     )
-    op_threads: Threads = _setting("machine", 1, "threads inside one operation; changes the bits")
-    gpus: Literal["auto", "none"] | tuple[Whole, ...] = _setting(
+    op_threads: Threads = setting("machine", 1, "threads inside one operation; changes the bits")
+    gpus: Literal["auto", "none"] | tuple[Whole, ...] = setting(
         "machine", "auto", "auto, none, or a list of ids such as 0,2", free=True
     )
-    server_trains: bool = _setting("machine", False, "rank 0 trains too", free=True)
+    server_trains: bool = setting("machine", False, "rank 0 trains too", free=True)
 
-    state_memory: Annotated[int, Range(0, 1024)] = _setting(
+    state_memory: Annotated[int, Range(0, 1024)] = setting(
         "machine", 256, "MiB of the clients' states kept in memory; the rest is on disk", free=True
     )
-    timeout: Annotated[float, Range(1)] | Duration = _setting(
+    timeout: Annotated[float, Range(1)] | Duration = setting(
         "machine", 1800.0, "seconds that a rank may show no sign of life", free=True
     )
 
@@ -174,6 +181,8 @@ class Settings:
         for pair in ALTERNATIVES:
             if all(getattr(self, key) is not None for key in pair):
                 raise InputError(f"give {flag(pair[0])} or {flag(pair[1])}, not both.")
+        if self.epoch_steps and not self.local_steps:
+            raise InputError("--epoch-steps needs --local-steps.")
         if (
             not self.name.strip()
             or len(self.name.encode()) > 120
@@ -205,6 +214,7 @@ class Settings:
         return {key: plain(getattr(self, key)) for key in FIELDS}
 
 
+Fields = Mapping[str, dataclasses.Field[Any]]  # the settings that a command takes
 FIELDS = {field.name: field for field in dataclasses.fields(Settings)}
 
 # Two ways to say one thing.
@@ -225,19 +235,22 @@ def plain(value: Any) -> Any:
     return str(value) if dataclasses.is_dataclass(value) else value
 
 
-def parse_values(given: Mapping[str, Any]) -> dict[str, Any]:
+def parse_values(given: Mapping[str, Any], fields: Fields = FIELDS) -> dict[str, Any]:
     """Check and convert settings from any source. None counts as not given."""
     values = {}
     for spelled, value in given.items():
         key = spelled.replace("-", "_")
-        if key not in FIELDS:
-            raise InputError(f"there is no setting {spelled!r}. {suggest(key, FIELDS)}")
+        if key not in fields:
+            raise InputError(f"there is no setting {spelled!r}. {suggest(key, fields)}")
         if value is not None:
-            values[key] = convert(value, FIELDS[key].type, flag(key))
+            values[key] = convert(value, fields[key].type, flag(key))
     return values
 
 
-def overlay(base: Mapping[str, Any], winners: Mapping[str, Any]) -> dict[str, Any]:
+def overlay(
+    base: Mapping[str, Any], winners: Mapping[str, Any], fields: Fields = FIELDS
+) -> dict[str, Any]:
     """`base` with `winners` on top; a winner also displaces its alternative."""
-    displaced = {key for pair in ALTERNATIVES if winners.keys() & set(pair) for key in pair}
+    pairs = [pair for pair in ALTERNATIVES if fields.get(pair[0]) is FIELDS[pair[0]]]
+    displaced = {key for pair in pairs if winners.keys() & set(pair) for key in pair}
     return {key: value for key, value in base.items() if key not in displaced} | dict(winners)

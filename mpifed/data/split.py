@@ -17,6 +17,7 @@ from mpifed.core.user_code import blame
 from mpifed.data import cache
 from mpifed.data.holdout import choose_holdout
 from mpifed.data.partitions import PARTITIONS, Parts
+from mpifed.data.partitions.resizing import resized
 from mpifed.data.store import Examples, Store
 
 DEFAULT_CLIENTS = 20
@@ -58,10 +59,14 @@ def partition_of(settings: Settings, store: Store) -> Spec:
 def store_split(settings: Settings, store: Store, workers: int) -> Path:
     spec = partition_of(settings, store)
     clients = workers if isinstance(settings.clients, str) else settings.clients
-    key = [store.fingerprint, str(spec), clients, settings.split_seed, settings.holdout]
+    sizes, seed = settings.client_sizes, settings.split_seed
+    clients = clients or len(sizes) or None
+    key = [store.fingerprint, str(spec), clients, seed, settings.holdout, *sizes]
     if spec.is_built_in and (folder := cache.find("splits", key)):
         return folder
-    parts = make_parts(spec, store.train, clients, settings.split_seed)
+    parts = make_parts(spec, store.train, clients, seed)
+    if sizes:
+        parts = resized(parts, sizes, store.train, stream(seed, "resize"))
     if not spec.is_built_in:  # a user's code may do anything, so its result is the key
         key.append(_digest({"rows": parts.rows, "sizes": parts.sizes}))
     return cache.entry("splits", key, lambda draft: _write(draft, parts, store.train, settings))

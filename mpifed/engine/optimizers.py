@@ -50,7 +50,7 @@ def make_optimizer(spec: Spec, lr: float, scales_loss: bool = False) -> Any:
             raise InputError(f"{spec} gave a {type(given).__name__}, not a Keras optimiser.")
         config = given.get_config()
         if config.get("use_ema"):
-            raise InputError("use_ema has no effect here: a client's optimiser lasts one round.")
+            raise InputError("use_ema has no effect here: a client sends its last weights.")
         if isinstance(config.get("learning_rate"), dict):
             raise InputError(f"{spec} has a schedule of its own; use --lr and --lr-schedule.")
         if not spec.is_built_in and not math.isclose(

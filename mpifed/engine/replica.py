@@ -44,6 +44,7 @@ class Replica:
         self._descent = Descent(optimizer, self._shared[:cut], self._shared[cut:], rule)
         scratch = [w for w in weights if "float" not in w.dtype] + self._descent.variables
         self._fresh = [(variable, _initial_value(variable)) for variable in scratch]
+        self._moment_forms = [tf.TensorSpec(variable.shape, variable.dtype) for variable in scratch]
         self._steppers: dict[tuple[bool, frozenset[str]], Any] = {}
         self._loops: dict[frozenset[str], Any] = {}
 
@@ -81,14 +82,34 @@ class Replica:
     def stepper(self, training: bool, terms: Mapping[str, tf.Tensor]) -> Any:
         """`_single`, traced on first use."""
         if (key := (training, frozenset(terms))) not in self._steppers:
-            moments = [tf.TensorSpec(variable.shape, variable.dtype) for variable, _ in self._fresh]
             forms = {name: tf.TensorSpec(term.shape) for name, term in terms.items()}
             flat, number = tf.TensorSpec([self._layout.size]), tf.TensorSpec([])
-            inputs = flat, moments, *self._rows(None), number, number, tf.TensorSpec([], tf.int32)
+            inputs = (
+                flat,
+                self._moment_forms,
+                *self._rows(None),
+                number,
+                number,
+                tf.TensorSpec([], tf.int32),
+            )
             single = tf.function(functools.partial(self._single, training), autograph=False)
             with _tracing, self._random.keyed():
                 self._steppers[key] = single.get_concrete_function(*inputs, forms)
         return self._steppers[key]
+
+    @functools.cached_property
+    def resume(self) -> Any:
+        """Set up a client from flat weights, a seed and its optimiser's earlier state."""
+
+        def reset(flat: tf.Tensor, seed: tf.Tensor, moments: Sequence[tf.Tensor]) -> None:
+            self._reset(self._unflatten(flat), seed, moments)
+
+        forms = tf.TensorSpec([self._layout.size]), tf.TensorSpec([], tf.int32), self._moment_forms
+        with _tracing:
+            return tf.function(reset, autograph=False).get_concrete_function(*forms)
+
+    def moments(self) -> list[np.ndarray]:
+        return [np.asarray(variable.numpy()) for variable, _ in self._fresh]
 
     def fresh_moments(self) -> list[tf.Tensor]:
         return [tf.broadcast_to(value, variable.shape) for variable, value in self._fresh]

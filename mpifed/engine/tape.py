@@ -21,7 +21,7 @@ class Tape(NamedTuple):
     seeds: np.ndarray
     shares: np.ndarray
     clients: np.ndarray  # how many
-    continues: np.ndarray  # whether its client began on the tape before
+    continues: np.ndarray  # whether its client is under way, so that nothing is reset
 
 
 class Stretch(NamedTuple):
@@ -88,5 +88,5 @@ class TapeFormat:
             seeds=column([s.work.seed for s in stretches], np.int32),
             shares=column([s.work.share * s.is_last for s in stretches], np.float32),
             clients=np.array(len(stretches), np.int32),
-            continues=np.array(stretches[0].first > 0),
+            continues=np.array(stretches[0].first > 0 or bool(stretches[0].work.moments)),
         )

@@ -124,8 +124,11 @@ class KerasTrainer:
         constants = tf.constant(limits, tf.float32), tf.constant(lr, tf.float32), _terms(pull)
         results: list[LocalResult] = []
         # One at a time, the same compiled loop makes the same additions in the same order.
-        for clients in [[work] for work in block] if on_trained else [block]:
+        is_single = on_trained or any(work.moments is not None for work in block)
+        for clients in [[work] for work in block] if is_single else [block]:
             with self._replica() as replica:
+                if moments := clients[0].moments:
+                    replica.resume(origin, np.int32(clients[0].seed), moments)
                 scores = np.zeros(3)
                 for stretches in self._format.cut(clients):
                     total, rows = self._play(replica, stretches, origin, total, *constants)
@@ -134,6 +137,8 @@ class KerasTrainer:
                         if stretch.is_last:
                             results.append(_result(Scores(*scores), *row[3:]))
                             scores[:] = 0
+                if moments is not None:
+                    moments[:] = replica.moments()
                 trained = replica.flat_weights() if on_trained else start
             if on_trained:
                 on_trained(clients[0].client, trained)

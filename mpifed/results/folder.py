@@ -12,7 +12,7 @@ from mpifed.results.files import write_text
 
 FORMAT = 1
 
-_REQUIRED = ("status", "rounds_done", "settings", "requested", "code", "data", "ranks")
+_REQUIRED = ("kind", "status", "rounds_done", "settings", "requested", "code", "data", "ranks")
 
 MANIFEST = "run.json"
 ROUNDS = "rounds.csv"

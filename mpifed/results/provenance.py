@@ -5,13 +5,15 @@ import dataclasses
 import hashlib
 import platform
 import shutil
+from collections.abc import Collection, Mapping
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import tomli_w
 
 from mpifed.core import user_code
-from mpifed.core.settings import Settings
+from mpifed.core.settings import FIELDS, Settings
 from mpifed.core.specs import Spec
 from mpifed.results.files import write_text
 from mpifed.results.folder import CODE
@@ -19,11 +21,20 @@ from mpifed.results.folder import CODE
 _PACKAGES = ("mpifed", "tensorflow", "tensorflow-cpu", "keras", "numpy", "h5py", "mpi4py")
 
 
-def write_settings(folder: Path, settings: Settings) -> None:
-    write_text(folder / "ExpDescription", f"{settings.to_dict()!r}\n")
+def write_settings(
+    folder: Path,
+    settings: Settings,
+    own: Mapping[str, Any] | None = None,
+    taken: Collection[str] = FIELDS.keys(),
+) -> None:
+    """A study adds its `own` settings to those that its command has `taken` from training."""
+    write_text(folder / "ExpDescription", f"{settings.to_dict() | dict(own or {})!r}\n")
     # A data set's code stays where it is, since it tends to read files beside itself.
     repeat = settings.map_specs(lambda key, s: s if key == "dataset" else copy_of(s, Path(), key))
-    values = repeat.to_dict() | {"resume": None}
+    values = {k: v for k, v in repeat.to_dict().items() if k in taken} | {
+        **(own or {}),
+        "resume": None,
+    }
     write_text(
         folder / "config.toml", tomli_w.dumps({k: v for k, v in values.items() if v is not None})
     )

@@ -24,6 +24,18 @@ def step_counts(settings: Settings, sizes: np.ndarray) -> np.ndarray:
     return (settings.epochs or 1) * -(-sizes // batch_sizes(settings, sizes))
 
 
+def stretch_of(local_steps: int, epoch_steps: int | None, turn: int) -> tuple[int, int]:
+    """The steps before a turn, and its own, if a turn also ends with each epoch.
+
+    >>> [stretch_of(6, 8, turn) for turn in (1, 2, 3)]
+    [(0, 6), (6, 2), (8, 6)]
+    """
+    epoch_steps = epoch_steps or local_steps
+    epochs, index = divmod(turn - 1, -(-epoch_steps // local_steps))
+    within = index * local_steps
+    return epochs * epoch_steps + within, min(local_steps, epoch_steps - within)
+
+
 @dataclass(frozen=True)
 class Batcher:
     settings: Settings
@@ -50,16 +62,18 @@ class Batcher:
             own + (row_count(extra.x) if extra else 0),
         )
         if settings.local_steps and not epochs:
-            sizes = np.full(settings.local_steps, full)
+            steps_before, steps = stretch_of(settings.local_steps, settings.epoch_steps, turn)
+            sizes, before = np.full(steps, full), steps_before * full
         else:
             sizes = np.minimum(full, np.arange(size, 0, -full))
             sizes = np.tile(sizes, epochs or settings.epochs or 1)
+            before = (turn - 1) * int(sizes.sum())
 
         def fetch(positions: np.ndarray, first: int) -> Batch:
             batch = self.data.train_batch(client, np.minimum(positions, own - 1), turn, first)
             return _with_extra(batch, extra, positions - own) if extra else batch
 
-        return self._series(client, share, turn, size, sizes, fetch)
+        return self._series(client, share, turn, size, before, sizes, fetch)
 
     def root_work(self, turn: int, rows: int, steps: int) -> LocalWork:
         """The server's own training, on clean rows that are drawn once for the run."""
@@ -70,7 +84,8 @@ class Batcher:
         def fetch(positions: np.ndarray, _: int) -> Batch:
             return self.data.clean_batch(root[positions])
 
-        return self._series(len(self.data.sizes), 1.0, turn, len(root), np.full(steps, full), fetch)
+        before, sizes = (turn - 1) * steps * full, np.full(steps, full)
+        return self._series(len(self.data.sizes), 1.0, turn, len(root), before, sizes, fetch)
 
     def _series(
         self,
@@ -78,10 +93,11 @@ class Batcher:
         share: float,
         turn: int,
         size: int,
+        before: int,  # the examples read in earlier turns
         sizes: np.ndarray,
         fetch: Callable[[np.ndarray, int], Batch],
     ) -> LocalWork:
-        bounds = (turn - 1) * int(sizes.sum()) + np.concatenate([[0], np.cumsum(sizes)])
+        bounds = before + np.concatenate([[0], np.cumsum(sizes)])
 
         @functools.lru_cache(maxsize=1)
         def shuffled(index: int) -> np.ndarray:

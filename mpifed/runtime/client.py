@@ -73,7 +73,7 @@ class LocalClient:
             flat = np.concatenate([self._vector(start, "start"), flat[self._cut :]])
         anchor = self.weights if anchor is None else self._vector(anchor, "anchor")
         pull = Pull(anchor, mu, None if offset is None else self._vector(offset, "offset"))
-        trained, result = self._descend(flat, pull)
+        trained, result = self._descend(flat, pull, "")
         if self.result is None:
             self.trained, self.result = trained, result
         elif result.diverged:
@@ -87,7 +87,9 @@ class LocalClient:
 
     def train_own(self, key: str, pull: Pull) -> LocalResult:
         """Go on with a lasting model; one that diverges stays as it was."""
-        self.kept[key], result = self._descend(np.asarray(self.kept.get(key, self._first)), pull)
+        self.kept[key], result = self._descend(
+            np.asarray(self.kept.get(key, self._first)), pull, key
+        )
         return result
 
     def message(self) -> dict[str, Any]:
@@ -107,11 +109,16 @@ class LocalClient:
         has_diverged = self._lost_personal or (self.result and self.result.diverged)
         return None if has_diverged or not self._fixed.admits(vectors) else vectors
 
-    def _descend(self, flat: np.ndarray, pull: Pull) -> tuple[np.ndarray, LocalResult]:
+    def _descend(self, flat: np.ndarray, pull: Pull, model: str) -> tuple[np.ndarray, LocalResult]:
+        """With --keep-optimizer, each of a client's models has an optimiser of its own."""
         assert self._job.trainer is not None
-        delta, [result] = self._job.trainer.train(
-            flat, [self.work], self.lr, self._fixed.limits, pull
-        )
+        work, prefix = self.work, f".optimizer{model} "
+        if self.settings.keep_optimizer:
+            keys = sorted(key for key in self.kept if key.startswith(prefix))
+            work = dataclasses.replace(work, moments=[self.kept[key] for key in keys])
+        delta, [result] = self._job.trainer.train(flat, [work], self.lr, self._fixed.limits, pull)
+        if work.moments and not result.diverged:
+            self.kept |= {f"{prefix}{i:05d}": moment for i, moment in enumerate(work.moments)}
         return flat + delta, result
 
     def _vector(self, value: object, what: str) -> np.ndarray:

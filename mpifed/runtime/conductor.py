@@ -29,7 +29,7 @@ from mpifed.runtime.orders import (
     TrainRoot,
     train_scores,
 )
-from mpifed.runtime.plan import cohort_size, deal, make_plan
+from mpifed.runtime.plan import cohort_size, deal, make_plan, pinned
 from mpifed.runtime.screening import Errands, Screening
 
 States = dict[str, dict[str, np.ndarray]]  # by owner, such as "server" or "sampler"
@@ -153,9 +153,12 @@ class RoundConductor:
     def client_scores(
         self, clients: np.ndarray, scores: Sequence[tuple[str, str]], flat: np.ndarray
     ) -> list[ClientScore]:
-        order = EvaluateClients(
-            clients, deal(self.sizes[clients], self._job.threads), tuple(scores)
+        job = self._job
+        pins = job.pins_clients
+        owners = (
+            np.array([*job.threads])[clients] if pins else deal(self.sizes[clients], job.threads)
         )
+        order = EvaluateClients(clients, owners, tuple(scores))
         needs_state = any(model != "global" for model, _ in scores)
         parcels = self._parcels(clients, order.owners) if needs_state else None
         self._member.announce(order, {"global": flat, **self._first}, parcels)
@@ -204,6 +207,8 @@ class RoundConductor:
         plan = make_plan(
             groups, weights, step_counts(self.settings, self.sizes[cohort]), job.threads
         )
+        if job.pins_clients:
+            plan = pinned(plan, list(job.threads), alone or not job.method.treats_clients_alike)
         self._tally["steps"] += 1
         witnesses = contest.witnesses(cohort) if self.is_evaluated else []
         shown = () if alone else range(len(cohort)) if contest.needs_every_update else witnesses

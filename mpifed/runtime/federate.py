@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from mpifed.core.settings import seconds_of
 from mpifed.results.recorder import Recorder
 from mpifed.runtime import setup
 from mpifed.runtime.guard import GuardedRank
+from mpifed.runtime.job import Job
 from mpifed.runtime.ledger import Ledger
 from mpifed.runtime.member import Member
 from mpifed.runtime.orders import Finish
@@ -25,6 +27,10 @@ def federate(world: World, given: Mapping[str, Any], is_command: bool = False) -
 
 
 class TrainingRank(GuardedRank):
+    """A study that is one training run overrides `kind`, `begin` and `conclude`."""
+
+    kind = "train"
+
     def __init__(self, world: World, given: Mapping[str, Any]) -> None:
         super().__init__(world, given)
         self._began_after = 0
@@ -33,25 +39,33 @@ class TrainingRank(GuardedRank):
 
     def take_part(self, watchdog: Watchdog, stack: ExitStack) -> Finish:
         world, console = self.world, self.console
-        requested = setup.agreed_settings(world, self.given, console)
+        requested = setup.agreed_settings(world, self.given, console, self.kind)
         job = setup.prepare(world, requested, console, stack)
         self.folder = job.folder
         if world.mpi_version is None:
             console.note(f"no MPI library was found, so this is one process. {HOW_TO_INSTALL}")
         if world.rank == 0:
-            self._ledger = Ledger(job, requested, command_digest(self.given))
+            self._ledger = Ledger(job, requested, command_digest(self.given), self.kind)
+            self.begin(job, self._ledger)
             self._began_after = job.rounds_done
         world.barrier()  # a resume rewinds the logs before any rank adds to them
         watchdog.begin(seconds_of(job.settings.timeout))
         recorder = Recorder(job.folder, world.rank, job.rounds_done, job.settings.local_baseline)
         with closing(recorder), closing(Member(job, watchdog.stopping, recorder)) as self._member:
             if self._ledger:
-                finish = Server(job, self._member, self._ledger, console).run()
+                conclude = partial(self.conclude, job, self._ledger, self._member)
+                finish = Server(job, self._member, self._ledger, console).run(conclude)
                 console.summarise(job.settings, self._ledger.manifest, self._ledger.last_row)
             else:
                 finish = self._member.follow()
         world.barrier()  # the folder is complete when any rank returns
         return finish
+
+    def begin(self, job: Job, ledger: Ledger) -> None:
+        """On rank 0, before the first round of this start."""
+
+    def conclude(self, job: Job, ledger: Ledger, member: Member) -> None:
+        """On rank 0, after the last round, while the workers still take orders."""
 
     def save_stopped(self) -> None:
         if self._ledger:

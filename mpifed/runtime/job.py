@@ -34,3 +34,8 @@ class Job:
     def threads(self) -> dict[int, int]:
         """The threads of each rank that trains."""
         return {place.rank: place.threads for place in self.places if place.threads}
+
+    @property
+    def pins_clients(self) -> bool:
+        """With as many clients as workers, each worker keeps one, so its logs are that client's."""
+        return len(self.data.sizes) == len(self.threads)

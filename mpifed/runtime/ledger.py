@@ -45,7 +45,7 @@ class Outcome:
 class Ledger:
     """It holds whole rounds only, so the watchdog's thread may save it at any moment."""
 
-    def __init__(self, job: Job, requested: Settings, command: str) -> None:
+    def __init__(self, job: Job, requested: Settings, command: str, kind: str) -> None:
         self._job, self._folder = job, job.folder
         self.rounds_done, self.weights = job.rounds_done, job.start
         settings, kept = job.settings, job.stored.part("run")
@@ -57,7 +57,7 @@ class Ledger:
             job.folder, settings.state_memory << 20, job.stored.part("clients")
         )
         self.diverged_rounds = 0  # in a row
-        self.manifest = first_manifest(job, requested, command)
+        self.manifest: dict[str, Any] = {"kind": kind} | first_manifest(job, requested, command)
         self._lock = threading.Lock()
         columns = {
             names.ROUNDS: round_columns(settings, job.method.algorithm.columns),

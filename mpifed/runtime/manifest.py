@@ -33,7 +33,6 @@ def write_inputs(job: Job) -> None:
 def first_manifest(job: Job, requested: Settings, command: str) -> dict[str, Any]:
     settings = job.settings.to_dict()
     return {
-        "kind": "train",
         "status": "running",
         "rounds_done": None,
         "weights_sha256": None,

@@ -23,6 +23,7 @@ class Method:
     sampler: Sampler
     schedule: Callable[[int], float]  # the factor on the rate, after so many rounds
     weighs_equally: bool
+    keeps_optimizer: bool
     private: np.ndarray  # the places in the flat buffer that never leave a client
 
     @property
@@ -32,9 +33,8 @@ class Method:
     @property
     def treats_clients_alike(self) -> bool:
         """Whether a block of clients can be trained and added up in one compiled call."""
-        return (
-            type(self.algorithm).client_update is Algorithm.client_update and not self.private.size
-        )
+        is_plain = type(self.algorithm).client_update is Algorithm.client_update
+        return is_plain and not self.private.size and not self.keeps_optimizer
 
 
 def make_algorithm(settings: Settings) -> Algorithm:
@@ -72,5 +72,10 @@ def make_method(settings: Settings, algorithm: Algorithm, layout: Layout) -> Met
         places = [layout.slices[i] for i in sorted(algorithm.private(layout)) if i in layout.slices]
     private = np.concatenate([np.arange(0), *(np.arange(p.start, p.stop) for p in places)])
     return Method(
-        algorithm, sampler, SCHEDULES.make(settings.lr_schedule), weighting == "equal", private
+        algorithm,
+        sampler,
+        SCHEDULES.make(settings.lr_schedule),
+        weighting == "equal",
+        settings.keep_optimizer,
+        private,
     )

@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -41,6 +41,13 @@ def cohort_size(settings: Settings, sizes: np.ndarray) -> int:
     # The nudge keeps 0.29 × 100 from coming out as 28.
     by_fraction = max(1, int((settings.client_fraction or 1) * len(sizes) + 1e-9))
     return min(settings.clients_per_round or by_fraction, int(np.count_nonzero(sizes)))
+
+
+def pinned(plan: Plan, workers: Sequence[int], may_cut: bool) -> Plan:
+    """The plan with client k on worker k. Cutting a block that is added as one changes the bits."""
+    bounds = np.arange(len(plan.cohort) + 1) if may_cut else plan.bounds
+    owners = np.array(workers)[plan.cohort[bounds[:-1]]]
+    return replace(plan, bounds=bounds, owners=owners, costs=np.diff(bounds))
 
 
 def make_plan(

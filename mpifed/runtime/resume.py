@@ -19,14 +19,14 @@ from mpifed.results.folder import MANIFEST, read_manifest
 _NOT_TAKEN_OVER = ("threads", "gpus", "server_trains")
 
 
-def settings_for(given: Mapping[str, Any]) -> Settings:
+def settings_for(given: Mapping[str, Any], kind: str) -> Settings:
     """The settings of a new run, or those of the run that `given` resumes."""
     if "resume" not in given:
         return Settings(**given)
     folder = Path(given["resume"])
     manifest = read_manifest(folder)
-    if (kind := manifest.get("kind", "train")) != "train":
-        raise InputError(f"{folder} was made by `mpifed {kind}`, so only that can go on with it.")
+    if (maker := manifest["kind"]) != kind:
+        raise InputError(f"{folder} was made by `mpifed {maker}`, so only that can go on with it.")
     stored = parse_values(manifest["settings"])
     for key, value in given.items():
         if was := _change(key, value, manifest):
@@ -54,13 +54,16 @@ def command_digest(given: Mapping[str, Any]) -> str:
     ).hexdigest()[:16]
 
 
-def find_own_run(settings: Settings, command: str, note: Callable[[str], None]) -> str | None:
+def find_own_run(
+    settings: Settings, kind: str, command: str, note: Callable[[str], None]
+) -> str | None:
     """For --resume auto: the run that this command began before a requeue, finished or not.
 
     Else the newest unfinished run with this name and these settings that no other job waits for.
     """
     job = slurm.job_id()
     runs = list(_runs_called(settings.name, Path(absolute(settings.results)), note))
+    runs = [run for run in runs if run[1]["kind"] == kind]
     own = [run for run in runs if job and run[1].get("job") == job and slurm.restarts()]
     for folder, manifest in own:
         if manifest.get("command") == command:

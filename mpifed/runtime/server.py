@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import time
+from collections.abc import Callable
 
 import numpy as np
 
@@ -28,10 +29,12 @@ class Server:
         self._member, self._ledger, self._console = member, ledger, console
         self._round_ended = time.perf_counter()
 
-    def run(self) -> Finish:
+    def run(self, conclude: Callable[[], None]) -> Finish:
         ledger = self._ledger
         try:
             self._run_rounds()
+            if not self._hopeless():
+                conclude()
         except Abandoned:
             order = Finish("stopped")
         else:

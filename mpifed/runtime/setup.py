@@ -33,21 +33,25 @@ from mpifed.runtime.method import adapted, make_algorithm, make_method
 from mpifed.runtime.plan import cohort_size
 
 
-def checked_settings(given: Mapping[str, Any]) -> Settings:
+def checked_settings(given: Mapping[str, Any], kind: str = "train") -> Settings:
     """The settings, with those of the run to resume. `--resume auto` counts as a new run."""
     named = {key: value for key, value in given.items() if (key, value) != ("resume", "auto")}
-    return checked(resume.settings_for(map_paths(named, absolute)))
+    return checked(resume.settings_for(map_paths(named, absolute), kind))
 
 
-def agreed_settings(world: World, given: Mapping[str, Any], console: Console) -> Settings:
-    settings = world.together(lambda: checked_settings(given))
+def agreed_settings(
+    world: World, given: Mapping[str, Any], console: Console, kind: str = "train"
+) -> Settings:
+    settings = world.together(lambda: checked_settings(given, kind))
     if given.get("resume") != "auto":
         return settings
     found = world.from_root(
-        lambda: resume.find_own_run(settings, resume.command_digest(given), console.note)
+        lambda: resume.find_own_run(settings, kind, resume.command_digest(given), console.note)
     )
     return (
-        world.together(lambda: checked_settings({**given, "resume": found})) if found else settings
+        world.together(lambda: checked_settings({**given, "resume": found}, kind))
+        if found
+        else settings
     )
 
 

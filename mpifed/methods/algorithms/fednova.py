@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from mpifed.core.errors import InputError
 from mpifed.core.settings import Settings
 from mpifed.methods.algorithms.base import Algorithm, Message, need_sgd
 from mpifed.methods.views import Client, Mean, Server
@@ -14,6 +15,8 @@ class FedNova(Algorithm):
 
     def adapt(self, settings: Settings) -> Settings:
         need_sgd(settings, "fednova", "momentum", "weight_decay")
+        if settings.keep_optimizer:
+            raise InputError("fednova counts steps from a fresh optimiser: no --keep-optimizer.")
         return settings
 
     def client_update(self, client: Client) -> Message:

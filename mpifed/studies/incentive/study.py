@@ -1,0 +1,138 @@
+"""The study as a training run: the local phase is its local baseline, step for step."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mpifed.cluster.watchdog import Watchdog
+from mpifed.cluster.world import World
+from mpifed.core.errors import InputError
+from mpifed.core.settings import FIELDS, parse_values, plain
+from mpifed.data.loading import store_dataset
+from mpifed.data.store import Store
+from mpifed.results import folder as names
+from mpifed.results import provenance
+from mpifed.results.files import csv_text, write_text
+from mpifed.results.reader import StoredRun
+from mpifed.runtime import setup
+from mpifed.runtime.federate import TrainingRank
+from mpifed.runtime.job import Job
+from mpifed.runtime.ledger import Ledger
+from mpifed.runtime.member import Member
+from mpifed.runtime.orders import Finish
+from mpifed.studies.incentive.population import Population
+from mpifed.studies.incentive.settings import ALL, OWN, Market
+
+_CONTRIBUTION_ROWS = ("cost", "payoff_scale", "b_local", "b_local_mapped", "b_fed")
+
+
+class IncentiveRank(TrainingRank):
+    kind = "incentive"
+
+    def __init__(self, world: World, given: Mapping[str, Any]) -> None:
+        super().__init__(world, {key: given[key] for key in given if key not in OWN})
+        self._own = {key: given[key] for key in given if key in OWN}
+
+    def take_part(self, watchdog: Watchdog, stack: ExitStack) -> Finish:
+        self._population, self._examples = self.world.from_root(self._populate)
+        market, sizes = self._population.market, self._population.sizes
+        steps = self._population.epoch_steps
+        rounds_an_epoch = math.ceil(steps / market.local_steps)
+        self.given = {
+            **self.given,
+            "clients": len(sizes),
+            "client_sizes": tuple(sizes),
+            "batch_size": market.batch_size,
+            "local_steps": market.local_steps,
+            "epoch_steps": steps,
+            "rounds": market.epochs * rounds_an_epoch,
+            "eval_every": rounds_an_epoch,
+            "keep_optimizer": True,
+            "local_baseline": True,
+        }
+        self.console.say(
+            f"devices  {len(sizes):,}, using {min(sizes):,} to {max(sizes):,} examples; "
+            f"{market.epochs} epochs of {steps} steps, in {rounds_an_epoch} rounds each"
+        )
+        if len(sizes) == 1:
+            self.console.note("one device has no one to federate with. Give --devices.")
+        return super().take_part(watchdog, stack)
+
+    def begin(self, job: Job, ledger: Ledger) -> None:
+        market = dataclasses.asdict(self._population.market)
+        own = {key: plain(value) for key, value in market.items()}
+        ledger.manifest["incentive"] = {"settings": own, "examples": self._examples, "server": None}
+        ledger.save("running")
+        taken = [key for key in FIELDS if key in ALL]
+        provenance.write_settings(job.folder, job.settings, own, taken)
+        self._write(job, self._population.before())
+
+    def conclude(self, job: Job, ledger: Ledger, member: Member) -> None:
+        assert ledger.first is not None
+        scores = StoredRun(job.folder).client_eval.query(
+            f"round == {ledger.rounds_done} and model == 'alone' and metric == 'accuracy'"
+        )
+        trained = dict(zip(scores["client"], scores["value"], strict=True))
+        untrained = member.test(ledger.first)["accuracy"]
+        sizes = self._population.sizes
+        alone = [trained.get(job.data.client_name(i), untrained) for i in range(len(sizes))]
+        federated = ledger.last_row["test_accuracy"]
+        rows, server = self._population.settle(alone, federated)
+        ledger.manifest["incentive"]["server"] = server
+        self._write(job, rows)
+
+        def mean(column: str) -> float:
+            return float(np.mean([row[column] for row in rows]))
+
+        for label, before, after, form in (
+            ("accuracy", mean("accuracy_local"), federated, ".4f"),
+            ("examples", mean("b_local_mapped"), mean("b_fed"), ",.0f"),
+            ("utility", mean("utility_local"), mean("utility_fed"), ".4g"),
+        ):
+            self.console.say(
+                f"{label:<8} of a device: {before:{form}} alone, {after:{form}} federated"
+            )
+
+    def _populate(self) -> tuple[Population, int]:
+        """The devices, and the size of the training set."""
+        folder, own = self.given.get("resume"), self._own
+        if folder and folder != "auto":
+            seed = setup.checked_settings(self.given, self.kind).split_seed
+            stored = names.read_manifest(Path(folder).expanduser())["incentive"]
+            own, examples = parse_values(stored["settings"], OWN) | own, stored["examples"]
+        else:
+            settings = setup.checked_settings(self.given)
+            train = Store.open(store_dataset(settings).folder).train
+            if train.head.task == "regression":
+                raise InputError(
+                    "the mechanism prices accuracy, so it has no meaning in regression."
+                )
+            seed, examples = settings.split_seed, len(train)
+        market = Market(**own)
+        workers = max(1, self.world.size - (not self.given.get("server_trains")))
+        count = market.devices or (len(market.cost) if isinstance(market.cost, tuple) else workers)
+        market = dataclasses.replace(market, devices=count)
+        return Population.draw(market, count, examples, seed), examples
+
+    def _write(self, job: Job, rows: list[dict[str, Any]]) -> None:
+        """devices.csv; and where each device is a rank, that rank's logs as RealFM names them."""
+        ranks = list(job.threads) if job.pins_clients else [None] * len(rows)
+        rows = [{"device": 0, "rank": rank} | row for rank, row in zip(ranks, rows, strict=True)]
+        write_text(
+            job.folder / names.DEVICES, csv_text([[*rows[0]], *([*r.values()] for r in rows)])
+        )
+        logs = {
+            "update-contribution": _CONTRIBUTION_ROWS,
+            "test-acc-top1": ("accuracy_local", "accuracy_fed"),
+        }
+        for log, keys in logs.items():
+            for earlier in job.folder.glob(f"r*-{log}.log"):  # from before a resume
+                earlier.unlink()
+            for row in rows if job.pins_clients else ():
+                if text := "".join(f"{row[key]:.18e}\n" for key in keys if key in row):
+                    write_text(names.rank_log(job.folder, row["rank"], log), text)
