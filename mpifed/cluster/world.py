@@ -5,8 +5,9 @@ import pickle
 import threading
 import time
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
@@ -140,6 +141,27 @@ class World:
             nbytes=int(max(len(own), lengths.sum())),
         )
         return pickle.loads(own.data)
+
+    def exchange(
+        self, outgoing: Mapping[int, np.ndarray], incoming: Mapping[int, np.ndarray]
+    ) -> None:
+        """Send a flat array to some other ranks, and fill one from some others, by their ranks.
+
+        Only those ranks take part, and both ends must know the length.
+        """
+        nbytes = sum(array.nbytes for array in (*outgoing.values(), *incoming.values()))
+
+        def begin() -> Any:
+            requests = [
+                call(part, rank)
+                for call, arrays in ((self._comm.Irecv, incoming), (self._comm.Isend, outgoing))
+                for rank, array in arrays.items()
+                for part in _parts(array)
+            ]
+            return SimpleNamespace(Test=lambda: self._mpi.Request.Testall(requests))
+
+        if nbytes:
+            self._transfer(begin, nbytes=nbytes)
 
     def all_gather(self, message: T) -> list[T]:
         return self.broadcast(self.gather(message))
