@@ -95,6 +95,17 @@ def read_updates(path: Path) -> dict[int, list[np.ndarray]]:
         return {int(name): _read_tensors(clients[name]) for name in sorted(clients, key=int)}
 
 
+def read_update_rows(path: Path, layout: Layout, clients: np.ndarray) -> np.ndarray:
+    """These clients' updates as a table, with a row in the buffer's layout for each."""
+    table = np.empty((len(clients), layout.size), np.float32)
+    if len(clients):
+        with _open(path) as file:
+            for row, client in zip(table, clients.tolist(), strict=True):
+                for index, place in layout.slices.items():
+                    row[place] = np.ravel(file[f"clients/{client}/{index:04d}"][()])
+    return table
+
+
 def _write_tensors(group: h5py.Group, layout: Layout, arrays: Mapping[int, np.ndarray]) -> None:
     for index, array in arrays.items():
         group.create_dataset(f"{index:04d}", data=array).attrs["name"] = layout.tensors[index].name

@@ -2,23 +2,31 @@
 
 import copy
 import dataclasses
+import shutil
 import tempfile
 import threading
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from mpifed.cluster.world import World
+from mpifed.results.folder import CLIENT_STATE
 from mpifed.runtime.client_states import ClientStates
 from mpifed.runtime.conductor import RoundConductor, States
 from mpifed.runtime.job import Job
 from mpifed.runtime.member import Member
 
 
+class Trained(NamedTuple):
+    flat: np.ndarray
+    is_ruined: bool  # every update of the last round diverged
+
+
 class Rehearsal:
-    """The job's round loop, in a world of this rank alone. The rank must have a trainer."""
+    """The job's round loop, on this rank alone. To use it, the rank needs a trainer."""
 
     def __init__(self, job: Job, stopping: threading.Event) -> None:
         self._scratch = tempfile.TemporaryDirectory(prefix="mpifed-")  # for spilled client states
@@ -28,11 +36,12 @@ class Rehearsal:
             world=World(),
             places=[dataclasses.replace(job.places[job.world.rank], rank=0)],
             settings=dataclasses.replace(job.settings, **unwatched),  # type: ignore[arg-type]
+            contest=dataclasses.replace(job.contest, detectors=()),
             folder=Path(self._scratch.name),
         )
         self._member = Member(self._job, stopping, recorder=None)
 
-    def train(self, clients: Sequence[int]) -> np.ndarray:
+    def train(self, clients: Sequence[int]) -> Trained:
         """The final weights of a run in which only these clients have data."""
         data, flat = copy.copy(self._job.data), self._job.start.flat
         data.sizes = np.where(np.isin(np.arange(len(data.sizes)), clients), data.sizes, 0)
@@ -40,12 +49,16 @@ class Rehearsal:
         kept = ClientStates(job.folder, job.settings.state_memory << 20, {})
         first = flat if job.method.algorithm.has_personal_models else None
         states: States = defaultdict(dict)
+        is_ruined = False
         for number in range(1, job.settings.rounds + 1) if data.sizes.any() else ():
             server = RoundConductor(job, self._member, kept, number, flat, first, states)
             server.is_evaluated = False
             flat, states = server.advance(), server.states()
             kept.commit()
-        return flat
+            counts = server.summary()
+            is_ruined = counts["diverged"] == counts["clients"] > 0
+        shutil.rmtree(job.folder / CLIENT_STATE, ignore_errors=True)
+        return Trained(flat, is_ruined)
 
     def test(self, flat: np.ndarray) -> dict[str, float]:
         """A model's scores on the test set, such as "accuracy" and "loss"."""

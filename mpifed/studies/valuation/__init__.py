@@ -1,0 +1,1 @@
+"""What each client is worth: Shapley values and their cheaper relatives."""

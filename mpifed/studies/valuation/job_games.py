@@ -1,0 +1,50 @@
+"""The games that a method plays on a job's own model and data."""
+
+import dataclasses
+from collections.abc import Iterator
+
+import numpy as np
+
+from mpifed.core.errors import RunError
+from mpifed.results import folder as names
+from mpifed.results import weight_files
+from mpifed.runtime.batches import step_counts
+from mpifed.runtime.job import Job
+from mpifed.runtime.rehearsal import Rehearsal
+from mpifed.studies.valuation.estimators import everyone, members
+from mpifed.studies.valuation.games import Game, round_game, run_game
+from mpifed.studies.valuation.methods import Method
+from mpifed.studies.valuation.replay import History, Replay
+
+
+def games_of(
+    job: Job, method: Method, history: History | None, rehearsal: Rehearsal
+) -> Iterator[Game]:
+    layout = job.start.layout
+    if not history:
+        yield _retraining_game(job, rehearsal)
+        return
+    rounds = (each for each in Replay(job, history).rounds() if len(each.updates.clients))
+    if method.plays == "rounds":
+        yield from map(round_game, rounds)
+    else:
+        variances = [i for i in layout.indices("statistic") if "variance" in layout.tensors[i].name]
+        yield run_game(rounds, [layout.slices[index] for index in variances])
+
+
+def _retraining_game(job: Job, rehearsal: Rehearsal) -> Game:
+    clients, settings = np.flatnonzero(job.data.sizes), job.settings
+
+    def model(coalition: int) -> np.ndarray:
+        flat, is_ruined = rehearsal.train(clients[members(coalition)].tolist())
+        if coalition == everyone(len(clients)):
+            if is_ruined and not job.contest.attack:
+                raise RunError(
+                    "every client's update diverged. Try a lower learning rate, such as "
+                    f"--lr {settings.lr / 10:g}."
+                )
+            weights = dataclasses.replace(job.start, flat=flat)
+            weight_files.write_weights(job.folder / names.CHECKPOINT, weights, settings.rounds)
+        return flat
+
+    return Game(0, clients, model, step_counts(settings, job.data.sizes[clients]))

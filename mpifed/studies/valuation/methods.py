@@ -1,0 +1,156 @@
+"""The methods: which games each plays, how it values one, and how the games add up."""
+
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+import numpy as np
+
+from mpifed.core.catalog import Catalog
+from mpifed.core.values import Count, NonNegative, Share
+from mpifed.studies.valuation import estimators
+from mpifed.studies.valuation.estimators import Estimate, Worth, everyone
+
+_ORDERS_A_PLAYER = 100
+
+
+class Method:
+    # A coalition's model is trained anew, or made of one run's updates: all of them, or a round's.
+    plays: ClassVar[Literal["retraining", "run", "rounds"]]
+    samples: ClassVar[bool] = False
+
+    def estimate(self, players: int, worth: Worth, rng: np.random.Generator) -> Estimate:
+        return estimators.shapley(players, worth)
+
+    def coalitions(self, players: int) -> int:
+        """The most that a game asks for, with the empty one."""
+        return 1 << players
+
+    def weight(self, number: int, values: np.ndarray) -> float:
+        """The factor on the values of this round's game."""
+        return 1.0
+
+
+@dataclass(frozen=True)
+class Exact(Method):
+    """Shapley values, from a whole training of every coalition."""
+
+    plays = "retraining"
+
+
+@dataclass(frozen=True)
+class LeaveOneOut(Method):
+    """What a whole training loses without the client."""
+
+    plays = "retraining"
+
+    def estimate(self, players: int, worth: Worth, rng: np.random.Generator) -> Estimate:
+        return estimators.leave_one_out(players, worth)
+
+    def coalitions(self, players: int) -> int:
+        return min(players + 2, 1 << players)
+
+
+@dataclass(frozen=True)
+class Sampling(Method):
+    tol: NonNegative = 0.001
+    orders: Count | None = None
+    change: NonNegative = 0.05
+
+    samples = True
+
+    def most_orders(self, players: int) -> int:
+        return self.orders or _ORDERS_A_PLAYER * players
+
+    def coalitions(self, players: int) -> int:
+        return min(self.most_orders(players) * (players - 1) + 2, 1 << players)
+
+    def _sample(
+        self, players: int, worth: Worth, rng: np.random.Generator, is_guided: bool
+    ) -> Estimate:
+        most = self.most_orders(players)
+        return estimators.sample_orders(
+            players, worth, rng, tol=self.tol, most=most, change=self.change, is_guided=is_guided
+        )
+
+
+@dataclass(frozen=True)
+class TruncatedMonteCarlo(Sampling):
+    """Shapley values by retraining, along random orders (Ghorbani and Zou 2019)."""
+
+    plays = "retraining"
+
+    def estimate(self, players: int, worth: Worth, rng: np.random.Generator) -> Estimate:
+        return self._sample(players, worth, rng, is_guided=False)
+
+
+@dataclass(frozen=True)
+class OneRound(Method):
+    """Shapley values, with a coalition's updates of all rounds added up (Song et al. 2019)."""
+
+    plays = "run"
+
+
+@dataclass(frozen=True)
+class PerRound(Method):
+    """The sum of each round's Shapley values (Wang et al. 2020)."""
+
+    plays = "rounds"
+
+
+@dataclass(frozen=True)
+class MultiRound(Method):
+    """The client's shares of the rounds' gains, with round t weighted by decay^t."""
+
+    decay: Share = 0.98
+
+    plays = "rounds"
+
+    def weight(self, number: int, values: np.ndarray) -> float:
+        total = float(values.sum())
+        return self.decay**number / total if total > 1e-12 else 0.0  # a loss would flip each sign
+
+
+@dataclass(frozen=True)
+class Decayed(Method):
+    """The sum of each round's Shapley values, with round t weighted by decay^(t-1)."""
+
+    decay: Share = 0.98
+
+    plays = "rounds"
+
+    def weight(self, number: int, values: np.ndarray) -> float:
+        return self.decay ** (number - 1)
+
+
+@dataclass(frozen=True)
+class Gtg(Sampling):
+    """Like per-round, along guided orders, less the rounds that gain little (Liu et al. 2022)."""
+
+    skip: NonNegative = 0.01
+
+    plays = "rounds"
+
+    def most_orders(self, players: int) -> int:
+        """Whole cycles, or the first players would lead more often."""
+        return -(-super().most_orders(players) // players) * players
+
+    def estimate(self, players: int, worth: Worth, rng: np.random.Generator) -> Estimate:
+        nobody, full = worth([0, everyone(players)])
+        if self.skip and abs(full - nobody) <= self.skip:
+            return Estimate(np.zeros(players), np.zeros(players), is_skipped=True)
+        return self._sample(players, worth, rng, is_guided=True)
+
+
+METHODS: Catalog[Method] = Catalog(
+    "valuation method",
+    {
+        "exact": Exact,
+        "loo": LeaveOneOut,
+        "tmc": TruncatedMonteCarlo,
+        "one-round": OneRound,
+        "per-round": PerRound,
+        "multi-round": MultiRound,
+        "decayed": Decayed,
+        "gtg": Gtg,
+    },
+)

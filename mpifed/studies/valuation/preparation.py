@@ -1,0 +1,144 @@
+"""From a request to a job. What can be refused without a model is, before TensorFlow loads."""
+
+import dataclasses
+import shutil
+import warnings
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from mpifed.cluster import placement, resources
+from mpifed.cluster.world import World
+from mpifed.core.config import absolute
+from mpifed.core.errors import InputError
+from mpifed.core.settings import Settings, flag
+from mpifed.core.specs import Spec
+from mpifed.data.federation import Federation
+from mpifed.engine.startup import set_environment
+from mpifed.methods import metrics
+from mpifed.results import folder as names
+from mpifed.results import lock, weight_files
+from mpifed.runtime import resume, setup
+from mpifed.runtime.console import Console
+from mpifed.runtime.job import Job
+from mpifed.studies.valuation import cache
+from mpifed.studies.valuation.estimators import everyone
+from mpifed.studies.valuation.meaning import Training
+from mpifed.studies.valuation.methods import METHODS, Method
+from mpifed.studies.valuation.plan import Plan
+from mpifed.studies.valuation.replay import Replay
+from mpifed.studies.valuation.request import INNER_RUN, Request
+
+_RECORDS = ("save_weights", "save_updates", "eval_clients", "local_baseline", "keep_best", "detect")
+
+
+@dataclass(frozen=True)
+class Valuation:
+    """Everything that a rank holds once the set-up is over."""
+
+    request: Request
+    job: Job  # its folder is the valuation's; with `resume` set, it goes on with the inner run
+    plan: Plan
+    method: Method
+    utility: str
+    known: dict[cache.Key, float]
+
+
+def prepare(world: World, request: Request, console: Console, stack: ExitStack) -> Valuation:
+    options, folder, settings = request.options, request.folder, request.with_metric()
+    if folder:  # then --results need not be writable, or even exist
+        world.from_root(lambda: stack.enter_context(lock.holding(folder)))
+        settings = dataclasses.replace(settings, results=str(folder))
+    data, training = _survey(world, settings, console)
+    plan = Plan(training, request.history)
+    cost = plan.check(options.method, options.force)
+    assert options.method is not None
+    method, utility = METHODS.make(options.method), _utility(options.utility, data)
+    world.from_root(lambda: _check_unchanged(request, data))
+    known = world.from_root(lambda: _known(folder, method, data) if folder else {})
+    console.say(f"value    {options.method}, by test {utility}: {cost}")
+    if method.plays == "retraining" and (idle := [k for k in _RECORDS if getattr(settings, k)]):
+        console.note(f"retraining keeps no records of rounds, so {flag(idle[0])} does nothing.")
+
+    if folder and (inner := world.from_root(lambda: _run_to_resume(folder / INNER_RUN))):
+        settings = dataclasses.replace(settings, resume=inner)
+    job = setup.prepare(world, settings, console, stack, folder=folder or Path())
+    as_asked = dataclasses.replace(job.settings, results=request.settings.results)
+    job = dataclasses.replace(job, settings=as_asked)
+    results = Path(absolute(settings.results))
+    neighbours = sum(place.host == job.places[world.rank].host for place in job.places)
+    size = job.start.layout.size
+    if not settings.resume:
+        stored = world.together(lambda: plan.check_room(method, size, results, neighbours))
+        if stored >= 1 << 20:
+            console.say(f"updates  {stored / 2**20:,.0f} MiB will be kept in {INNER_RUN}/")
+    if history := request.history:
+        world.from_root(Replay(job, history).check)
+    if folder and not settings.resume:
+        world.from_root(lambda: _check_start(folder, job))
+    own = folder or world.from_root(lambda: _new_folder(results, job, stack))
+    return Valuation(request, dataclasses.replace(job, folder=own), plan, method, utility, known)
+
+
+def _survey(world: World, settings: Settings, console: Console) -> tuple[Federation, Training]:
+    places = placement.place_ranks(world.all_gather(resources.granted()), settings)
+    with placement.keeping_gpu_grant(), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("ignore")
+        warnings.simplefilter("always", UserWarning)
+        placement.pin(places[world.rank])  # the user's code may load TensorFlow
+        set_environment()
+        data = setup.load_data(world, settings, sum(bool(place.threads) for place in places))
+        fitted, algorithm, contest = world.together(lambda: setup.fit_to_data(settings, data))
+    for warning in caught:
+        console.note(str(warning.message))
+    return data, Training(fitted, data.sizes, algorithm, contest)
+
+
+def _utility(asked: str | None, data: Federation) -> str:
+    task = data.train.head.task
+    utility = asked or ("loss" if task == "regression" else "accuracy")
+    is_unfit = utility in metrics.METRICS.entries and not metrics.suits(Spec(utility), task)
+    if is_unfit or (utility, task) == ("accuracy", "regression"):
+        raise InputError(f"--utility {utility} has no meaning for a {task} task. Try loss.")
+    return utility
+
+
+def _check_unchanged(request: Request, data: Federation) -> None:
+    if request.folder:
+        resume.check_unchanged(request.folder, request.settings, data.fingerprint)
+    elif request.history:
+        run, dataset = request.history.folder, request.settings.dataset
+        if names.read_manifest(run)["data"]["fingerprint"] != data.fingerprint:
+            raise InputError(f"the data set {dataset} has changed since {run} ran on it.")
+
+
+def _known(folder: Path, method: Method, data: Federation) -> dict[cache.Key, float]:
+    known = cache.read(folder)
+    if method.plays == "retraining":
+        try:
+            weight_files.read_weights(folder / names.CHECKPOINT)
+        except InputError:  # training everyone makes it again
+            known.pop((0, everyone(int((data.sizes > 0).sum()))), None)
+    return known
+
+
+def _check_start(folder: Path, job: Job) -> None:
+    if names.read_manifest(folder)["valuation"]["first_sha256"] != job.start.sha256:
+        raise InputError(
+            f"the first weights are not those that {folder} began with, so it cannot be resumed. "
+            "Has the file of --init-weights changed, or the version of Keras?"
+        )
+
+
+def _run_to_resume(run: Path) -> str | None:
+    if (run / names.MANIFEST).exists():
+        return str(run)
+    if run.exists():  # killed before its first checkpoint
+        shutil.rmtree(run)
+    return None
+
+
+def _new_folder(results: Path, job: Job, stack: ExitStack) -> Path:
+    folder = names.create(results, job.settings.name, job.data.name, job.world.size)
+    stack.enter_context(lock.holding(folder))
+    return folder

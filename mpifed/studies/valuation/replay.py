@@ -1,0 +1,159 @@
+"""A finished run's rounds, read back so that they can be played with fewer clients."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from mpifed.core.errors import InputError
+from mpifed.core.settings import Settings
+from mpifed.core.user_code import blame
+from mpifed.methods.views import Mean, State
+from mpifed.results import folder as names
+from mpifed.results import weight_files
+from mpifed.results.reader import StoredRun
+from mpifed.runtime.client_states import as_arrays
+from mpifed.runtime.job import Job
+from mpifed.runtime.plan import cohort_size
+from mpifed.studies.valuation.games import Round, Updates
+
+_DRIFT = 1e-3  # of the way moved; the run added the same updates in another order
+_ROUNDING = 1e-5  # of the weights themselves
+
+
+@dataclass(frozen=True)
+class History:
+    """What a finished run has kept."""
+
+    folder: Path
+    cohorts: list[np.ndarray]  # by round: the clients whose updates were added
+    has_weights: bool  # of every round
+    weights_sha256: str
+
+    @classmethod
+    def read(cls, folder: Path) -> "History":
+        run = StoredRun(folder)
+        info, trained, counted = run.info, run.clients, run.rounds
+        numbers = range(1, info["rounds_done"] + 1)
+        if len(counted) < len(numbers) or len(trained) != counted["clients"].sum():
+            raise InputError(f"{folder} lacks rows of rounds.csv or of its r*-clients.csv files.")
+        sound = trained[~trained["diverged"].astype(bool)] if len(trained) else trained
+        if not len(sound):
+            raise InputError(
+                f"no client's update was added in {folder}: there is nothing to value."
+            )
+        by_round = {number: rows.to_numpy() for number, rows in sound.groupby("round")["client"]}
+        lost = [n for n in by_round if not names.round_file(folder, "updates", n).exists()]
+        if lost:
+            which = "" if len(lost) == len(by_round) else f" of {len(lost)} rounds, first {lost[0]}"
+            raise InputError(
+                f"{folder} lacks the clients' updates{which}. Train it again with --save-updates, "
+                f"or give --config {folder / 'config.toml'} in place of --from."
+            )
+        return cls(
+            folder,
+            [by_round.get(number, np.arange(0)) for number in numbers],
+            all(names.round_file(folder, "weights", n).exists() for n in (0, *numbers)),
+            info["weights_sha256"],
+        )
+
+    @property
+    def identity(self) -> dict[str, object]:
+        """Rebuilt weights differ from read ones in their last bits, so that counts too."""
+        return {"weights_sha256": self.weights_sha256, "has_weights": self.has_weights}
+
+    def weights_after(self, number: int) -> np.ndarray:
+        return weight_files.read_weights(names.round_file(self.folder, "weights", number))[0].flat
+
+
+@dataclass
+class _Server:
+    """The server as an algorithm's `server_update` meets it."""
+
+    round: int
+    sizes: np.ndarray
+    cohort_size: int
+    settings: Settings
+    weights: np.ndarray
+    state: State
+    shared: State
+    record: dict[str, float] = field(default_factory=dict)
+
+    def losses(self, clients: np.ndarray) -> np.ndarray:
+        raise InputError("its server step asks the clients for losses, so it cannot be replayed.")
+
+
+class Replay:
+    """Global weights are read where the run kept them, and else rebuilt from the job's first."""
+
+    def __init__(self, job: Job, history: History) -> None:
+        self._job, self._history = job, history
+        self._cut = job.start.layout.count("trainable")
+
+    def rounds(self) -> Iterator[Round]:
+        job, history = self._job, self._history
+        flat = history.weights_after(0) if history.has_weights else job.start.flat
+        server = self._server(1, flat, None)
+        with blame(f"the algorithm {job.settings.algorithm}"):
+            job.method.algorithm.start(server)
+        for number, cohort in enumerate(history.cohorts, 1):
+            updates, before, end = self._updates(number, cohort), server, flat
+            if len(cohort):  # else the run took no step, not even by momentum
+                server = self._server(number, flat, before)
+                end = self._move(server, flat, updates, range(len(cohort)))
+            if history.has_weights:
+                rebuilt, end = end, history.weights_after(number)
+                self._compare(flat, rebuilt, end, f"those after round {number}")
+            yield Round(
+                number, flat, end, updates, partial(self._step, number, flat, before, updates)
+            )
+            flat = end
+
+    def check(self) -> None:
+        """Refuse updates that do not lead to the run's own weights."""
+        for played in self.rounds():
+            end = played.end
+        final = weight_files.read_weights(self._history.folder / names.CHECKPOINT)[0]
+        self._compare(self._job.start.flat, end, final.flat, "its final weights")
+
+    def _updates(self, number: int, cohort: np.ndarray) -> Updates:
+        job, path = self._job, names.round_file(self._history.folder, "updates", number)
+        shares = np.ones(len(cohort)) if job.method.weighs_equally else job.data.sizes[cohort]
+        return Updates(
+            cohort, shares, weight_files.read_update_rows(path, job.start.layout, cohort)
+        )
+
+    def _server(self, number: int, flat: np.ndarray, before: _Server | None) -> _Server:
+        """It has copies of the states, so a step changes nothing for the next coalition."""
+        settings, sizes, weights = self._job.settings, self._job.data.sizes, flat[: self._cut]
+        weights.flags.writeable = False
+        state, shared = (as_arrays(before.state), as_arrays(before.shared)) if before else ({}, {})
+        return _Server(
+            number, sizes, cohort_size(settings, sizes), settings, weights, state, shared
+        )
+
+    def _step(
+        self, number: int, flat: np.ndarray, before: _Server, updates: Updates, rows: Sequence[int]
+    ) -> np.ndarray:
+        return self._move(self._server(number, flat, before), flat, updates, rows)
+
+    def _move(
+        self, server: _Server, flat: np.ndarray, updates: Updates, rows: Sequence[int]
+    ) -> np.ndarray:
+        job, (delta, statistics) = self._job, np.split(updates.mean(rows), [self._cut])
+        examples = int(job.data.sizes[updates.clients[list(rows)]].sum())
+        with blame(f"the algorithm {job.settings.algorithm}"):
+            mean = Mean(delta, statistics, {}, len(rows), examples)
+            weights = job.method.algorithm.server_update(server, mean)
+        return np.concatenate([weights, flat[self._cut :] + statistics], dtype=np.float32)
+
+    def _compare(self, start: np.ndarray, ours: np.ndarray, theirs: np.ndarray, what: str) -> None:
+        allowed = _DRIFT * np.linalg.norm(theirs - start) + _ROUNDING * np.linalg.norm(theirs)
+        if np.linalg.norm(ours - theirs) <= allowed:
+            return
+        cause = "its server's step depends on more than the updates, or a file was replaced"
+        if not self._history.has_weights:
+            cause = "its first weights cannot be made again here, and it had no --save-weights"
+        raise InputError(f"the updates in {self._history.folder} do not lead to {what}: {cause}.")

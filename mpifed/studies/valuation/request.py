@@ -1,0 +1,177 @@
+"""What is asked for: a new valuation, one of a stored run, or going on with one that stopped."""
+
+import dataclasses
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mpifed.cluster import slurm
+from mpifed.core.config import absolute, map_paths
+from mpifed.core.errors import InputError, suggest
+from mpifed.core.settings import FIELDS, Settings, flag, plain
+from mpifed.core.specs import Spec, Specs
+from mpifed.methods import metrics
+from mpifed.results import folder as names
+from mpifed.results import provenance
+from mpifed.runtime import resume, setup
+from mpifed.runtime.components import checked
+from mpifed.studies.valuation.meaning import check_not_private
+from mpifed.studies.valuation.methods import METHODS
+from mpifed.studies.valuation.options import DEFAULTS, OWN, Options
+from mpifed.studies.valuation.replay import History
+
+KIND = "value"
+INNER_RUN = "run"  # the folder, inside a valuation's, of the run that it makes
+
+# A run may go on for more rounds, but then its utilities are others.
+_LENGTH = ("rounds", "stop_at")
+_BINDING = [key for key, field in FIELDS.items() if key in _LENGTH or not field.metadata["free"]]
+
+
+@dataclass(frozen=True)
+class Request:
+    options: Options
+    settings: Settings  # without `resume`
+    folder: Path | None = None  # of the valuation to go on with
+    history: History | None = None  # of the run that --from names
+
+    @property
+    def digest(self) -> str:
+        """The same for two requests that ask for the same values."""
+        values, options = self.settings.to_dict(), self.options
+        asked = [str(options.method), options.utility, options.source, self.settings.name]
+        return hashlib.sha256(repr([*asked, *map(values.get, _BINDING)]).encode()).hexdigest()[:16]
+
+    def with_metric(self) -> Settings:
+        """The settings, with the utility among their metrics."""
+        settings, utility = self.settings, self.options.utility
+        known = [*metrics.ALWAYS, *map(metrics.name_of, settings.metrics)]
+        if utility is None or utility in known:
+            return settings
+        if utility not in metrics.METRICS.entries:
+            hint = suggest(utility, [*known, *metrics.METRICS.entries])
+            raise InputError(f"--utility: there is no score {utility!r}. {hint}")
+        return dataclasses.replace(settings, metrics=Specs([*settings.metrics, Spec(utility)]))
+
+
+def understand(given: Mapping[str, Any], note: Callable[[str], None]) -> Request:
+    own = {OWN[key].name: value for key, value in given.items() if key in OWN}
+    own |= {"source": str(_run_in(own["source"]))} if "source" in own else {}
+    options = Options(**own)
+    if options.method:
+        if not options.method.is_built_in:
+            raise InputError(f"--method takes built-in names. {suggest('', METHODS.entries)}")
+        METHODS.check(options.method)
+    training = map_paths(
+        {k: v for k, v in given.items() if k in FIELDS and k != "resume"}, absolute
+    )
+    check_not_private(training)
+    if (folder := given.get("resume")) not in (None, "auto"):
+        return _resumed(Path(absolute(folder)), options, training)
+    request = _new(options, DEFAULTS | training)
+    found = _find(request, note) if folder else None
+    return _resumed(found, options, training) if found else request
+
+
+def _new(options: Options, given: dict[str, Any]) -> Request:
+    if not options.source:
+        return Request(options, setup.checked_settings(given))
+    run = Path(options.source)
+    manifest, history = names.read_manifest(run), _history(run)
+    _check_same(given, _BINDING, run, "and --from takes a run as it was")
+    free = {"results": Settings.results} | {k: v for k, v in given.items() if k not in _BINDING}
+    stored = resume.settings_for(free | {"resume": str(run)}, manifest["kind"])
+    # The code that the run kept, in case the user's file has changed since.
+    stored = stored.map_specs(lambda k, s: s if k == "dataset" else provenance.copy_of(s, run, k))
+    first = str(names.round_file(run, "weights", 0)) if history.has_weights else stored.init_weights
+    settings = checked(dataclasses.replace(stored, resume=None, init_weights=first))
+    return Request(options, settings, history=history)
+
+
+def _resumed(folder: Path, asked: Options, given: dict[str, Any]) -> Request:
+    manifest = names.read_manifest(folder)
+    if manifest["kind"] == "train":
+        raise InputError(f"{folder} is a run and not a valuation. To value it, use --from.")
+    given = {"server_trains": True} | given | {"resume": str(folder)}
+    settings = dataclasses.replace(setup.checked_settings(given, KIND), resume=None)
+    _check_same(given, _LENGTH, folder, "and a resume cannot change that")
+    was = manifest["valuation"]
+    stored = Options(method=Spec.parse(was["method"]), utility=was["utility"], source=was["from"])
+    for key, field in OWN.items():
+        new, old = getattr(asked, field.name), getattr(stored, field.name)
+        if new and not field.metadata["free"] and _essence(new) != _essence(old):
+            raise InputError(
+                f"{folder} was run with {flag(key)} {old or 'unset'}, and a resume cannot change "
+                f"that to {new}."
+            )
+    history = _history(Path(stored.source)) if stored.source else None
+    if history and was["source"] != history.identity:
+        raise InputError(f"{history.folder} has changed since its valuation began.")
+    options = dataclasses.replace(
+        stored, method=asked.method or stored.method, force=asked.force or was["force"]
+    )
+    return Request(options, settings, folder, history)
+
+
+def _essence(value: Any) -> Any:
+    """An option without what a resume may change: more orders need only more utilities."""
+    if not isinstance(value, Spec):
+        return value
+    return METHODS.make(Spec(value.name, {k: v for k, v in value.params.items() if k != "orders"}))
+
+
+def _check_same(given: Mapping[str, Any], keys: Sequence[str], folder: Path, why: str) -> None:
+    manifest = names.read_manifest(folder)
+    for key in (key for key in keys if key in given):
+        was = manifest["settings"].get(key)
+        if plain(given[key]) not in (was, manifest["requested"].get(key, was)):
+            raise InputError(
+                f"{folder} was run with {flag(key)} {'unset' if was is None else was}, {why}. "
+                f"Leave out {flag(key)} {plain(given[key])}."
+            )
+
+
+def _run_in(path: str) -> Path:
+    """A valuation's folder stands for the run that it made."""
+    folder = Path(absolute(path))
+    if (kind := names.read_manifest(folder)["kind"]) == "train":
+        return folder
+    if kind == KIND and (folder / INNER_RUN).is_dir():
+        return folder / INNER_RUN
+    raise InputError(f"--from takes a training run, and {folder} was made by `mpifed {kind}`.")
+
+
+def _history(run: Path) -> History:
+    manifest = names.read_manifest(run)
+    check_not_private(manifest["settings"])
+    if (status := manifest["status"]) != "finished":
+        raise InputError(
+            f"--from takes a finished run, and {run} is marked {status}. Wait for it, or go on "
+            "with it by `mpifed train --resume`."
+        )
+    return History.read(run)
+
+
+def _find(request: Request, note: Callable[[str], None]) -> Path | None:
+    """The same valuation, if this job began it before a requeue, or no job is at work on it."""
+    job, results = slurm.job_id(), Path(absolute(request.settings.results))
+    files = sorted(results.glob(f"*/{names.MANIFEST}"), key=lambda file: -file.stat().st_mtime_ns)
+    others = []
+    for folder in (f.parent for f in files if f.parent.name.startswith(request.settings.name)):
+        try:
+            manifest = names.read_manifest(folder)
+        except InputError as error:
+            note(f"--resume auto passes over a folder: {error}")
+            continue
+        owner, is_open = manifest.get("job"), manifest["status"] != "finished"
+        if manifest["kind"] != KIND or not (is_open or (job and owner == job and slurm.restarts())):
+            continue
+        is_anothers = owner not in (None, job) and slurm.is_queued(str(owner))
+        if manifest["command"] == request.digest and not is_anothers:
+            return folder
+        others += [folder] * is_open
+    for folder in others[:1]:
+        note(f"{folder} is unfinished, but has other settings or another job, so a new one starts.")
+    return None

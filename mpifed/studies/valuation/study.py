@@ -1,0 +1,216 @@
+"""A valuation from its settings to its end. Every rank runs the same method on the same numbers."""
+
+import dataclasses
+import datetime
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing, suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from mpifed.cluster.library import HOW_TO_INSTALL
+from mpifed.cluster.resources import peak_rss_mb
+from mpifed.cluster.watchdog import Watchdog
+from mpifed.cluster.world import World
+from mpifed.core.errors import Abandoned, InputError
+from mpifed.core.progress import progress
+from mpifed.core.settings import seconds_of
+from mpifed.results import folder as names
+from mpifed.results import weight_files
+from mpifed.runtime.columns import merit
+from mpifed.runtime.guard import GuardedRank
+from mpifed.runtime.orders import Finish
+from mpifed.runtime.rehearsal import Rehearsal
+from mpifed.studies.valuation import preparation
+from mpifed.studies.valuation.appraisal import Appraisal, Played
+from mpifed.studies.valuation.dealer import Dealer
+from mpifed.studies.valuation.inner_run import InnerRun
+from mpifed.studies.valuation.job_games import games_of
+from mpifed.studies.valuation.plan import Cost
+from mpifed.studies.valuation.preparation import Valuation
+from mpifed.studies.valuation.records import Records
+from mpifed.studies.valuation.replay import History, Replay
+from mpifed.studies.valuation.request import understand
+
+
+class ValuationRank(GuardedRank):
+    def __init__(self, world: World, given: Mapping[str, Any]) -> None:
+        super().__init__(world, given)
+        self._records: Records | None = None
+        self._inner: InnerRun | None = None
+        self._dealer: Dealer | None = None
+        self._began_after = 0
+        self._bar = ExitStack()
+
+    def take_part(self, watchdog: Watchdog, stack: ExitStack) -> Finish:
+        world, console = self.world, self.console
+        request = world.from_root(lambda: understand(self.given, console.note))
+        valuation = preparation.prepare(world, request, console, stack)
+        job, began = valuation.job, np.array([time.perf_counter(), time.process_time()])
+        self.folder, self._began_after = job.folder, job.rounds_done
+        if world.mpi_version is None:
+            console.note(f"no MPI library was found, so this is one process. {HOW_TO_INSTALL}")
+        if world.rank == 0:
+            self._records = Records(valuation)
+        world.barrier()
+        watchdog.begin(seconds_of(job.settings.timeout))
+        if request.folder:
+            console.say(f"resuming {job.folder} with {len(valuation.known):,} utilities known")
+
+        try:
+            history = request.history
+            if valuation.method.plays != "retraining" and not history:
+                history = self._train(valuation, watchdog, stack)
+            appraisal = self._appraise(valuation, history, watchdog, stack)
+        except Abandoned:
+            self.save_stopped()
+            return Finish("stopped")
+        except _RunFailed as failed:
+            self.save_failed(str(failed))
+            return Finish("failed", str(failed))
+
+        wall, cpu = (np.array([time.perf_counter(), time.process_time()]) - began).tolist()
+        cpus, peaks = world.gather(cpu), world.gather(peak_rss_mb())
+        if self._records:
+            facts = _facts(valuation, appraisal) | {"seconds": wall, "cpu_seconds": sum(cpus)}
+            self._records.finish(appraisal, facts, peaks)
+            self._summarise(valuation, self._records.table(appraisal), appraisal, facts)
+        world.barrier()  # the folder is complete when any rank returns
+        return Finish("finished")
+
+    def save_stopped(self) -> None:
+        if ledger := self._inner and self._inner.ledger:
+            ledger.save("stopped")
+        if self._records:
+            self._records.mark("stopped")
+
+    def save_failed(self, error: str) -> None:
+        self._bar.close()
+        if ledger := self._inner and self._inner.ledger:
+            ledger.fail(error)
+        if self._records:
+            with suppress(OSError):
+                self._records.mark("failed", error)
+        else:  # rank 0 is gone, or never got to write
+            super().save_failed(error)
+
+    def whereabouts(self) -> str:
+        if member := self._inner and self._inner.member:
+            return f"in round {member.round}"
+        return self._dealer.task if self._dealer else super().whereabouts()
+
+    def has_advanced(self) -> bool:
+        if ledger := self._inner and self._inner.ledger:
+            return ledger.rounds_done > self._began_after
+        return bool(self._dealer and self._dealer.computed)
+
+    def _train(self, valuation: Valuation, watchdog: Watchdog, stack: ExitStack) -> History:
+        inner = self._inner = InnerRun(valuation.job)
+        finish, options = (
+            inner.run(watchdog.stopping, self.console, stack),
+            valuation.request.options,
+        )
+        if finish.status == "stopped":
+            raise Abandoned
+        if finish.error:
+            raise _RunFailed(finish.error)
+
+        def read() -> History:
+            history = History.read(inner.folder)
+            # A sampler may have drawn larger cohorts than the plan expected.
+            dataclasses.replace(valuation.plan, history=history).check(
+                options.method, options.force
+            )
+            Replay(valuation.job, history).check()
+            return history
+
+        try:
+            return self.world.from_root(read)
+        except InputError as error:
+            raise _RunFailed(str(error)) from None
+
+    def _appraise(
+        self, valuation: Valuation, history: History | None, watchdog: Watchdog, stack: ExitStack
+    ) -> Appraisal:
+        job, method, utility = valuation.job, valuation.method, valuation.utility
+        rehearsal = stack.enter_context(closing(Rehearsal(job, watchdog.stopping)))
+        appraisal = Appraisal(method, len(job.data.sizes), job.settings.seed)
+        if history and job.world.rank == 0:
+            final = weight_files.read_weights(history.folder / names.CHECKPOINT)
+            weight_files.write_weights(job.folder / names.CHECKPOINT, *final)
+
+        def score(flat: np.ndarray) -> float:
+            return merit(utility, rehearsal.test(flat)[utility])
+
+        with self._bar:
+            advance = self._show_progress(valuation, history)
+            dealer = self._dealer = Dealer(job, score, valuation.known, watchdog.stopping, advance)
+            stack.callback(dealer.close)
+            for game in games_of(job, method, history, rehearsal):
+                try:
+                    played = appraisal.play(game, partial(dealer.worth, game))
+                finally:
+                    dealer.log_times()
+                if history and game.number:
+                    self.console.say(_describe(played, len(history.cohorts)))
+        return appraisal
+
+    def _show_progress(
+        self, valuation: Valuation, history: History | None
+    ) -> Callable[[float], None]:
+        if self.world.rank != 0:
+            return lambda _: None
+        cost = dataclasses.replace(valuation.plan, history=history).cost(valuation.method)
+        total, unit = None if cost.is_bound else cost.evaluations, "coalitions"
+        unit += f", of at most {cost.evaluations:,}" * cost.is_bound
+        advance = self._bar.enter_context(progress("valuing", total, unit))
+        advance(len(valuation.known))
+        return advance
+
+    def _summarise(
+        self, valuation: Valuation, table: list[str], appraisal: Appraisal, facts: dict[str, Any]
+    ) -> None:
+        took = datetime.timedelta(seconds=round(facts["seconds"]))
+        cost = Cost(facts["trainings"], facts["evaluations"], is_bound=False)
+        orders = f", along {facts['orders']:,} orders" * bool(facts["orders"])
+        name = (
+            valuation.utility
+            if merit(valuation.utility, 1) > 0
+            else f"minus the {valuation.utility}"
+        )
+        self.console.say(f"finished with {cost}{orders}, after {took}")
+        self.console.say(
+            f"utility  {name}: {facts['utility_before']:.4f} with nobody, "
+            f"{facts['utility_after']:.4f} with everyone; the values add up to "
+            f"{appraisal.values.sum():.4f}"
+        )
+        for note in facts["notes"]:
+            self.console.note(note)
+        self.console.say("\n".join(table))
+
+
+class _RunFailed(Exception):
+    """All ranks know that there is no run to value, so the job can end in good order."""
+
+
+def _describe(played: Played, rounds: int) -> str:
+    estimate = played.estimate
+    how = f", along {estimate.orders:,} orders" * bool(estimate.orders)
+    verb = "skipped" if estimate.is_skipped else "valued"
+    return (
+        f"round {played.number}/{rounds} {verb}: gain {played.everyone - played.nobody:+.4f}{how}"
+    )
+
+
+def _facts(valuation: Valuation, appraisal: Appraisal) -> dict[str, Any]:
+    utilities, own_run = len(valuation.known), 0 if valuation.request.history else 1
+    return {
+        "trainings": utilities - 1 if valuation.method.plays == "retraining" else own_run,
+        "evaluations": utilities,
+        "orders": sum(game.estimate.orders for game in appraisal.games),
+        "utility_before": appraisal.games[0].nobody,
+        "utility_after": appraisal.games[-1].everyone,
+        "notes": appraisal.notes(),
+    }
