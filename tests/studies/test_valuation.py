@@ -1,0 +1,251 @@
+"""`mpifed value` through the real engine, in this process and on real ranks."""
+
+import json
+import shutil
+import signal
+import time
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from support import USER_CODE, finished, own, process_of, python, start, wait
+
+import mpifed
+from mpifed.cli.main import main
+from mpifed.cluster.world import World
+from mpifed.core.errors import InputError, RunError, Stopped
+from mpifed.core.settings import parse_values
+from mpifed.runtime.rehearsal import Rehearsal
+from mpifed.studies.valuation import cache
+from mpifed.studies.valuation.options import ALL
+from mpifed.studies.valuation.study import ValuationRank
+
+JOB = {
+    "model": own("regression"),
+    "clients": 3,
+    "partition": "mixSize",
+    "rounds": 2,
+    "local_steps": 6,
+    "batch_size": 30,
+    "threads": 1,
+}
+
+
+def valued(**given):
+    return mpifed.load_run(ValuationRank(World(), parse_values(given, ALL)).run())
+
+
+def flags(**given):
+    return [f"--{key.replace('_', '-')}={value}" for key, value in given.items()]
+
+
+@pytest.fixture
+def value(keras, tmp_path):
+    return lambda method, **given: valued(**JOB | {"method": method, "results": tmp_path} | given)
+
+
+@pytest.fixture(scope="module")
+def run(keras, tmp_path_factory):
+    """An ordinary run with an attacker, and with no weights but the last."""
+    results = tmp_path_factory.mktemp("run")
+    return mpifed.run(**JOB, attack="label-flip", save_updates=True, results=results)
+
+
+@pytest.fixture(scope="module")
+def exact(keras, tmp_path_factory):
+    results = tmp_path_factory.mktemp("exact")
+    return valued(**JOB, method="exact", attack="label-flip", results=results)
+
+
+def copy_of(run, tmp_path, **changes):
+    folder = shutil.copytree(run.path, tmp_path / run.path.name)
+    (folder / "run.json").write_text(json.dumps(run.info | changes))
+    return folder
+
+
+def stop_at_call(monkeypatch, owner, name, number):
+    """Send this process a signal, as a scheduler would."""
+    real, calls = getattr(owner, name), []
+
+    def counted(*arguments):
+        calls.append(None)
+        if len(calls) == number:
+            signal.raise_signal(signal.SIGTERM)
+            time.sleep(0.3)
+        return real(*arguments)
+
+    monkeypatch.setattr(owner, name, counted)
+
+
+def test_everyone_together_is_an_ordinary_run(run, exact):
+    facts = exact.info["valuation"]
+    assert exact.info["weights_sha256"] == run.info["weights_sha256"]
+    assert facts["utility_after"] == pytest.approx(run.rounds["test_accuracy"].iloc[-1])
+    assert exact.values["value"].sum() == pytest.approx(
+        facts["utility_after"] - facts["utility_before"]
+    )
+    assert (facts["trainings"], facts["evaluations"]) == (7, 8)
+
+
+def test_a_client_that_flips_its_labels_is_valued_lowest(run, exact, tmp_path):
+    replayed = valued(method="gtg", results=tmp_path, threads=1, **{"from": run.path})
+    for table in (exact.values, replayed.values):
+        assert list(table) == ["client", "value", "stderr", "examples", "name", "role"]
+        assert table["role"].tolist() == ["honest", "honest", "attacker"]
+        assert table["value"][2] < 0 < table["value"][:2].min()
+    assert replayed.info["valuation"]["trainings"] == 0
+    assert replayed.values["stderr"].gt(0).all()
+
+
+def test_the_folder_is_plotted(exact, tmp_path):
+    assert main(["plot", str(exact.path), "--out", str(tmp_path)]) == 0
+    assert (tmp_path / "values.png").read_bytes() == (exact.path / "values.png").read_bytes()
+    assert len(exact.rank_log(0, "fed-comp-time")) == 1
+
+
+def test_with_one_round_the_three_games_agree(value):
+    job = {"rounds": 1, "utility": "loss", "model": own("tiny_noisy")}
+    retrained, *replayed = (value(m, **job).values for m in ("exact", "one-round", "per-round"))
+    for table in replayed:
+        assert_allclose(table["value"], retrained["value"], atol=1e-5)
+    assert retrained["value"].abs().min() > 1e-3
+
+
+def test_a_server_optimiser_is_replayed_with_its_state(value):
+    job = {"algorithm": "fedadam", "clients": 4, "clients_per_round": 2, "rounds": 3}
+    found = value("per-round", utility="loss", **job)
+    inner, utilities = mpifed.load_run(found.path / "run"), cache.read(found.path)
+    assert_allclose([-utilities[t, 0b11] for t in (1, 2, 3)], inner.rounds["test_loss"])
+    assert utilities[2, 0] != utilities[1, 0b11]  # momentum moves the model with nobody's help
+
+    shutil.rmtree(inner.path / "weights")
+    source = {"from": found.path, "results": found.path.parent, "threads": 1}
+    rebuilt = valued(method="per-round", utility="loss", **source)
+    assert_allclose(rebuilt.values["value"], found.values["value"], atol=1e-5)
+
+
+def test_regression_with_an_empty_client_and_a_metric(value, tmp_path):
+    x = np.random.default_rng(0).normal(size=(300, 2))
+    np.savetxt(
+        tmp_path / "t.csv", np.c_[x, x @ [1, -2]], delimiter=",", header="a,b,y", comments=""
+    )
+    job = {"dataset": tmp_path / "t.csv", "label_column": "y", "partition": "iid"}
+    found = value("exact", **job, client_sizes=[60, 0, 60], utility="mae")
+    assert found.info["valuation"]["trainings"] == 3
+    assert np.sign(found.values["value"]).tolist() == [1, 0, 1]
+    with pytest.raises(InputError, match="accuracy has no meaning for a regression"):
+        value("loo", **job, utility="accuracy")
+
+
+def test_a_stop_in_the_run_and_one_among_the_coalitions(value, monkeypatch, tmp_path):
+    from mpifed.runtime.ledger import Ledger
+
+    whole = value("per-round", results=tmp_path / "whole")
+    for owner, name, number in ((Ledger, "commit", 1), (Rehearsal, "test", 11)):
+        with monkeypatch.context() as patch, pytest.raises(Stopped) as stopped:
+            stop_at_call(patch, owner, name, number)
+            value("per-round", resume="auto")
+        assert mpifed.load_run(stopped.value.folder).info["status"] == "stopped"
+    assert len(cache.read(stopped.value.folder)) == 10
+    resumed = value("per-round", resume="auto")
+    assert resumed.path == stopped.value.folder
+    assert resumed.values.equals(whole.values)
+
+
+def test_a_diverging_training_fails_with_advice(value, tmp_path):
+    with pytest.raises(RunError, match=r"clients \[0, 1, 2\]: every client's update diverged"):
+        value("loo", lr=1e30)
+    assert mpifed.load_run(next(tmp_path.iterdir())).info["status"] == "failed"
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"method": None}, r"(?s)choose a --method.*loo +4 trainings and 5 evaluations"),
+        ({"method": "exakt"}, "Did you mean 'exact'"),
+        ({"method": "tmc:tol=-1"}, "tol of tmc must be"),
+        ({"clients": 13}, r"(?s)8,191 trainings and 8,192 evaluations.*--force.*--method gtg"),
+        ({"clients": 90, "partition": "iid", "force": True}, r"about 10\^27 trainings"),
+        ({"utility": "acuracy"}, "Did you mean 'accuracy'"),
+        ({"utility": "rmse"}, "no meaning for a classification task"),
+        ({"clients_per_round": 2}, "all of a coalition in every round"),
+        ({"stop_at": "test_accuracy=0.5"}, "no --stop-at"),
+        ({"aggregator": "krum:f=0"}, "needs 3 clients"),
+        ({"algorithm": "fedper"}, "no one model"),
+        ({"algorithm": "fedbuff"}, "has no rounds"),
+        ({"method": "one-round", "algorithm": "fedavgm"}, "(?s)server of fedavgm.*per-round"),
+        ({"method": "gtg", "algorithm": "fednova"}, "more than the saved updates"),
+        ({"method": "gtg", "aggregator": "median"}, "takes means of updates"),
+        ({"method": "gtg", "edge_rounds": 2}, "no mean of the updates"),
+    ],
+)
+def test_refusals_leave_no_folder(given, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        valued(**JOB | {"method": "exact", "results": tmp_path} | given)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_refusal_loads_no_tensorflow(tmp_path):
+    code = "import sys; from mpifed.cli.main import main; s = main(['value', '--method=exact'])"
+    done = python("-c", f"{code}; print(s, 'tensorflow' in sys.modules)", cwd=tmp_path)
+    assert done.stdout.split() == ["2", "False"] and done.stderr.count("mpifed:") == 1
+
+
+def test_runs_that_cannot_be_valued(run, exact, tmp_path):
+    def refused(message, source, method="per-round", **given):
+        with pytest.raises(InputError, match=message):
+            valued(method=method, results=tmp_path / "new", **{"from": source}, **given)
+
+    refused("in place of --from", run.path, "exact")
+    refused("--lr 0.05, and --from takes a run as it was", run.path, lr=0.3)
+    refused("takes a training run", exact.path)
+    refused("marked stopped", copy_of(run, tmp_path / "a", status="stopped"))
+    private = run.settings | {"privacy": "gaussian"}
+    refused("--privacy", copy_of(run, tmp_path / "b", settings=private))
+    updates = copy_of(run, tmp_path / "c") / "updates"
+    shutil.copy(updates / "round-00001.h5", updates / "round-00002.h5")
+    refused("do not lead to its final weights", updates.parent, threads=1)
+    (updates / "round-00002.h5").unlink()
+    refused("updates of 1 rounds, first 2.*--save-updates", updates.parent)
+    assert not (tmp_path / "new").exists()
+
+
+def test_a_resume_changes_nothing(exact, tmp_path):
+    for key, changed in {"lr": 1, "rounds": 3, "method": "loo", "utility": "loss"}.items():
+        with pytest.raises(InputError, match=f"was run with --{key} .*cannot change"):
+            valued(resume=exact.path, **{key: changed})
+    other_data = exact.info["data"] | {"fingerprint": "0"}
+    with pytest.raises(InputError, match=r"data set .* has changed"):
+        valued(resume=copy_of(exact, tmp_path, data=other_data))
+    (edited := tmp_path / "models.py").write_text((USER_CODE / "models.py").read_text() + "\n")
+    with pytest.raises(InputError, match=r"models\.py has changed"):
+        valued(resume=exact.path, model=f"{edited}:regression")
+
+
+@pytest.mark.mpi
+def test_three_ranks_stopped_and_resumed_alone_match_one(value, tmp_path):
+    alone = value("tmc:orders=12", clients=6, local_steps=30, name="alone")
+    command = ["-m", "mpifed", "value", "--config", alone.path / "config.toml", "--name=three"]
+    job, folder = start(*command, ranks=3), tmp_path / "three-fashion-mnist-sample-3devices"
+    while job.poll() is None and len(cache.read(folder)) < 9:
+        time.sleep(0.01)
+    process_of(job, 1).send_signal(signal.SIGTERM)
+    done = wait(job)
+    assert done.returncode == 75, done.stderr
+    assert done.stdout.splitlines()[-1] == str(folder)
+    assert mpifed.load_run(folder).info["status"] == "stopped"
+    assert all(len(file.read_text().splitlines()) > 1 for file in folder.glob("utilities/*"))
+    assert len(cache.read(folder)) < len(cache.read(alone.path))
+
+    resumed = valued(resume=folder, threads=1)
+    assert cache.read(folder) == cache.read(alone.path)
+    assert (folder / "values.csv").read_bytes() == (alone.path / "values.csv").read_bytes()
+    assert resumed.info["weights_sha256"] == alone.info["weights_sha256"]
+
+
+@pytest.mark.mpi
+def test_updates_are_valued_alike_on_three_ranks(value, tmp_path):
+    job = JOB | {"method": "gtg:skip=0", "clients": 5, "utility": "loss", "results": tmp_path}
+    command = ["-m", "mpifed", "value", "--no-server-trains", *flags(**job)]
+    three = finished(python(*command, ranks=3))
+    assert three.values.equals(value(**job).values)
