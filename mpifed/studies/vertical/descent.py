@@ -1,0 +1,123 @@
+"""A round of tiered decentralised coordinate descent, for the parties that one rank plays."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from mpifed.studies.vertical.layout import Party, Silo, draw_batch, places_by_client
+from mpifed.studies.vertical.losses import LOSSES
+from mpifed.studies.vertical.parties import Client, Hub, add
+from mpifed.studies.vertical.post import Link, Post
+from mpifed.studies.vertical.settings import VerticalSettings
+
+TALLIES = ("bytes_down", "bytes_up", "bytes_hubs")
+
+
+def step_of(settings: VerticalSettings, number: int) -> float:
+    """The step in a round, counted from 1."""
+    assert settings.lr
+    return settings.lr / math.sqrt(number) if settings.decreasing_step else settings.lr
+
+
+class Descent:
+    """`owners` has the client of each row, for the silos with a party on this rank."""
+
+    def __init__(
+        self,
+        settings: VerticalSettings,
+        silos: Sequence[Silo],
+        owners: Mapping[int, np.ndarray],
+        hubs: Mapping[Party, Hub],
+        clients: Mapping[Party, Client],
+        post: Post,
+    ) -> None:
+        assert settings.loss
+        self._settings, self._silos, self._owners, self._post = settings, silos, owners, post
+        self._hubs, self._clients, self._loss = hubs, clients, LOSSES[settings.loss]
+        self._rows = sum(silos[0].sizes)
+        self._has_batches = 0 < settings.batch_size < self._rows
+        self._all_places = {} if self._has_batches else self._places(slice(None))
+
+    def run_round(self, number: int) -> None:
+        post, hubs, settings = self._post, self._hubs, self._settings
+        rows, places, clients = self._sample(number)
+        # The links of this rank's hubs to their clients, and of its clients to their hubs.
+        served = {hub: [(hub, client) for client in places[hub]] for hub in hubs}
+        downs = [link for links in served.values() for link in links]
+        ups = [(client, Party(client.silo)) for client in clients]
+        all_hubs = [Party(silo) for silo in range(len(self._silos))]
+
+        starts = post.deliver(
+            "bytes_down",
+            {link: hubs[link[0]].coefficients for link in downs},
+            {(hub, client): self._width(hub) for client, hub in ups},
+        )
+        own = {link: clients[link[0]].block @ starts[_back(link)] for link in ups}
+        post.meet()
+        parts = post.deliver(
+            "bytes_up", own, {(client, hub): len(places[hub][client]) for hub, client in downs}
+        )
+        partial = {
+            hub: hubs[hub].assemble([*places[hub].values()], [parts[_back(link)] for link in links])
+            for hub, links in served.items()
+        }
+        pairs = [(hub, other) for hub in hubs for other in all_hubs if other != hub]
+        theirs = post.deliver(
+            "bytes_hubs",
+            {link: partial[link[0]] for link in pairs},
+            {_back(link): rows for link in pairs},
+        )
+        totals = {
+            hub: add([partial[hub] if other == hub else theirs[other, hub] for other in all_hubs])
+            for hub in hubs
+        }
+        scores = post.deliver(
+            "bytes_down",
+            {(hub, client): totals[hub][places[hub][client]] for hub, client in downs},
+            {(hub, client): len(clients[client].rows) for client, hub in ups},
+        )
+        lr, steps = step_of(settings, number), settings.local_steps
+        stepped = {
+            link: clients[link[0]].descend(
+                self._loss, starts[_back(link)], own[link], scores[_back(link)], lr, steps
+            )
+            for link in ups
+        }
+        post.meet()
+        updated = post.deliver(
+            "bytes_up", stepped, {(client, hub): self._width(hub) for hub, client in downs}
+        )
+        for hub, links in served.items():
+            sizes = [len(found) for found in places[hub].values()]
+            hubs[hub].average(sizes, [updated[_back(link)] for link in links])
+
+    def _sample(
+        self, number: int
+    ) -> tuple[int, Mapping[Party, Mapping[Party, np.ndarray]], Mapping[Party, Client]]:
+        """The round's number of rows, each client's places among them, and this rank's clients."""
+        if not self._has_batches:
+            return self._rows, self._all_places, self._clients
+        batch = draw_batch(self._settings.seed, number, self._rows, self._settings.batch_size)
+        places = self._places(batch)
+        clients = {
+            party: client.within(batch[found])
+            for party, client in self._clients.items()
+            if (found := places[Party(party.silo)].get(party)) is not None
+        }
+        return len(batch), places, clients
+
+    def _places(self, rows: np.ndarray | slice) -> dict[Party, dict[Party, np.ndarray]]:
+        """By hub and client. A client with none of the rows sits the round out."""
+        places = {}
+        for silo, owners in self._owners.items():
+            found = places_by_client(owners[rows], len(self._silos[silo].sizes))
+            places[Party(silo)] = {Party(silo, j): own for j, own in enumerate(found) if len(own)}
+        return places
+
+    def _width(self, hub: Party) -> int:
+        return len(self._silos[hub.silo].features)
+
+
+def _back(link: Link) -> Link:
+    return link[1], link[0]

@@ -1,0 +1,189 @@
+"""Who holds what: a silo's columns, its clients' rows, and the rank that plays each party."""
+
+import heapq
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from mpifed.core.catalog import Catalog
+from mpifed.core.errors import InputError
+from mpifed.core.specs import Spec
+from mpifed.core.streams import stream
+from mpifed.core.user_code import blame
+from mpifed.core.values import Positive
+from mpifed.data.partitions import PARTITIONS, Partition
+from mpifed.data.partitions.parts import Parts, apportion
+from mpifed.data.store import Examples
+from mpifed.data.tables import names
+from mpifed.studies.vertical.matrix import Matrix
+from mpifed.studies.vertical.settings import Groups
+
+HUB = -1
+_REST = "*"
+_DEFAULT_CLIENTS = 2
+
+
+class Party(NamedTuple):
+    silo: int
+    client: int = HUB
+
+
+@dataclass(frozen=True)
+class Silo:
+    name: str
+    columns: list[str]
+    features: np.ndarray  # their places in the matrix, rising
+    sizes: list[int]  # the rows of each client
+
+
+@dataclass(frozen=True)
+class InOrder:
+    """Cut the rows as they stand, in equal parts or by `weights`."""
+
+    weights: tuple[Positive, ...] = ()
+
+    def own_clients(self, data: Examples) -> int | None:
+        return len(self.weights) or None
+
+    def __call__(self, data: Examples, clients: int, rng: np.random.Generator) -> Parts:
+        return Parts(
+            np.arange(len(data)), apportion(len(data), np.array(self.weights or [1] * clients))
+        )
+
+
+ROW_PARTITIONS: Catalog[Partition] = Catalog(
+    "partition", {**PARTITIONS.entries, "in-order": InOrder}
+)
+
+
+def group_columns(matrix: Matrix, silos: int | Groups, note: Callable[[str], None]) -> Groups:
+    """Each column that gives features, in exactly one silo."""
+    used = dict.fromkeys(feature.column for feature in matrix.features[: matrix.stored_width])
+    encoder = matrix.store.description.encoder or {"columns": list(used), "label": None}
+    in_order = [column for column in encoder["columns"] if column in used]
+    if isinstance(silos, int):
+        if silos > len(used):
+            raise InputError(
+                f"--silos is {silos}, but the data has {len(used):,} columns to share, and no "
+                f"silo may be empty: {names.listing(in_order, 10)}."
+            )
+        cuts = np.array_split(np.array(in_order, object), silos)
+        return Groups({f"silo-{index}": cut.tolist() for index, cut in enumerate(cuts)})
+
+    holder: dict[str, str] = {}
+    for silo, listed in silos.items():
+        for wanted in listed:
+            is_exact = wanted in used or wanted == _REST
+            column = wanted if is_exact else names.find(wanted, encoder["columns"], "--silos")
+            if column == encoder["label"]:
+                raise InputError(f"--silos: {column!r} is the label, which every silo knows.")
+            if holder.setdefault(column, silo) != silo:
+                raise InputError(f"--silos: {column!r} is in both {holder[column]!r} and {silo!r}.")
+    rest = holder.get(_REST)
+    if missing := [column for column in in_order if not holder.get(column, rest)]:
+        raise InputError(
+            f"--silos: no silo has {names.listing(missing)}. Name each, write {_REST} in the silo "
+            "that takes the rest, or leave them out with --drop-columns."
+        )
+    groups = Groups({s: [c for c in in_order if holder.get(c, rest) == s] for s in silos})
+    if empty := [silo for silo, columns in groups.items() if not columns]:
+        raise InputError(
+            f"--silos: {empty[0]!r} would be empty, as no feature comes from "
+            f"{names.listing(silos[empty[0]])}."
+        )
+    if unused := [column for column in holder if column not in used and column != _REST]:
+        note(f"--silos names {names.listing(unused)}, from which no feature comes.")
+    return groups
+
+
+def feature_places(matrix: Matrix, groups: Groups) -> list[np.ndarray]:
+    """The features of each silo. The first has the intercept."""
+    index_of = {column: index for index, own in enumerate(groups.values()) for column in own}
+    silo_of = np.zeros(matrix.width, int)
+    stored = matrix.features[: matrix.stored_width]
+    silo_of[: len(stored)] = [index_of[feature.column] for feature in stored]
+    return [np.flatnonzero(silo_of == index) for index in range(len(groups))]
+
+
+def client_counts(given: tuple[int, ...] | None, groups: Groups) -> Sequence[int | None]:
+    if given is None or len(given) == 1:
+        return [given[0] if given else None] * len(groups)
+    if len(given) != len(groups):
+        raise InputError(
+            f"--clients-per-silo has {len(given)} numbers for {len(groups)} silos "
+            f"({names.listing(list(groups), 10)}). Give one, or one for each."
+        )
+    return given
+
+
+def row_owners(
+    data: Examples, spec: Spec, clients: int | None, rng: np.random.Generator, silo: str
+) -> np.ndarray:
+    """The client of each training row, in one silo."""
+    if clients and clients > len(data):
+        raise InputError(
+            f"--clients-per-silo gives {silo!r} {clients:,} clients, but there are only "
+            f"{len(data):,} training rows, and no client may be empty."
+        )
+    try:
+        partition = ROW_PARTITIONS.make(spec)
+        with blame("it"):
+            count = clients or getattr(partition, "own_clients", lambda _: None)(data)
+            made = partition(data, count or _DEFAULT_CLIENTS, rng)
+            parts = made if isinstance(made, Parts) else Parts.joining(list(made))
+        _check(parts, len(data), clients)
+    except InputError as error:
+        raise InputError(f"--partition {spec}, in {silo!r}: {error}") from None
+    owners = np.empty(len(data), np.int32)
+    owners[parts.rows] = np.repeat(np.arange(len(parts.sizes)), parts.sizes)
+    return owners
+
+
+def _check(parts: Parts, rows: int, clients: int | None) -> None:
+    def listed(is_wrong: np.ndarray) -> str:
+        return names.listing([str(place) for place in np.flatnonzero(is_wrong)], 5)
+
+    if parts.x is not None or parts.y is not None:
+        raise InputError("it changes the data, which all silos must agree on.")
+    if clients and clients != len(parts.sizes):
+        raise InputError(f"it gave {len(parts.sizes)} clients, not {clients}.")
+    given = parts.rows
+    if given.ndim != 1 or given.dtype.kind not in "iu" or ((given < 0) | (given >= rows)).any():
+        raise InputError(f"it must give each client an array of row numbers below {rows:,}.")
+    holders = np.bincount(given.astype(np.int64), minlength=rows)
+    if (holders > 1).any():
+        raise InputError(f"these rows go to two clients: {listed(holders > 1)}.")
+    if (holders == 0).any():
+        raise InputError(f"these rows go to no client: {listed(holders == 0)}.")
+    if (parts.sizes == 0).any():
+        raise InputError(f"these clients get no rows: {listed(parts.sizes == 0)}.")
+
+
+def places_by_client(owners: np.ndarray, clients: int) -> list[np.ndarray]:
+    """Where each client's entries are.
+
+    >>> places_by_client(np.array([2, 0, 2]), 3)
+    [array([1]), array([], dtype=int64), array([0, 2])]
+    """
+    bounds = np.cumsum(np.bincount(owners, minlength=clients))[:-1]
+    return np.split(np.argsort(owners, kind="stable"), bounds)
+
+
+def draw_batch(seed: int, number: int, rows: int, size: int) -> np.ndarray:
+    """A round's rows. Every party draws the same, so their ids never travel."""
+    return np.sort(stream(seed, "vertical batch", number).choice(rows, size, replace=False))
+
+
+def deal(silos: Sequence[Silo], ranks: int) -> dict[Party, int]:
+    """The largest party first, to the idlest rank. Rank 0 also evaluates, so it comes last."""
+    costs = {Party(index): len(silos) * sum(silo.sizes) // 2 for index, silo in enumerate(silos)}
+    for index, silo in enumerate(silos):
+        costs |= {Party(index, j): size * len(silo.features) for j, size in enumerate(silo.sizes)}
+    loads, dealt = [(0, -rank) for rank in reversed(range(ranks))], {}
+    for party in sorted(costs, key=costs.__getitem__, reverse=True):
+        load, rank = loads[0]
+        heapq.heapreplace(loads, (load + costs[party] + 1, rank))
+        dealt[party] = -rank
+    return dealt

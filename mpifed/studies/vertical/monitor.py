@@ -1,0 +1,81 @@
+"""Watching a run from rank 0: its scores by round, and whether it diverges."""
+
+import math
+from collections import deque
+
+import numpy as np
+
+from mpifed.studies.vertical.central import Central
+from mpifed.studies.vertical.settings import VerticalSettings
+from mpifed.studies.vertical.step import rounded_down
+
+# As multiples of the objective at the start.
+_BLOWN_UP = 1e3
+_BEYOND_RECOVERY = 1e12  # a decreasing step can come back from far
+_ADRIFT = 2.0  # too long a step on a logistic loss bounces about instead of blowing up
+_ADRIFT_EVALUATIONS = 10
+
+
+class Monitor:
+    def __init__(
+        self,
+        central: Central,
+        optimum: np.ndarray | None,
+        settings: VerticalSettings,
+        default_step: float,
+    ) -> None:
+        self.central, self.optimum = central, optimum
+        self.least = math.nan if optimum is None else central.objective(optimum)
+        self.default_step, self._settings = default_step, settings
+        self._checked_size, self._times_adrift = 0.0, 0
+        self._newest: deque[np.ndarray] = deque(maxlen=2)
+        self._lowest, self._last = central.first_objective, central.first_objective
+
+    def scores(self, coefficients: np.ndarray) -> dict[str, float]:
+        objective = self.central.objective(coefficients)
+        found = {"objective": objective, "gap": objective - self.least}
+        return found | self.central.test_scores(coefficients)
+
+    def look(self, number: int, coefficients: np.ndarray) -> tuple[dict[str, float], str | None]:
+        """A round's scores if they are due, and the error if the run has diverged."""
+        self._newest.append(coefficients)
+        settings, size = self._settings, float(np.abs(coefficients).max())
+        every, first = settings.eval_every, self.central.first_objective
+        is_due = number == settings.rounds or bool(every and (number == 1 or number % every == 0))
+        # Between evaluations, only coefficients that grow fast are worth a pass over the data.
+        if not is_due and size <= 10 * self._checked_size:
+            return {}, None
+        scores = self.scores(coefficients) if is_due else {}
+        objective = scores["objective"] if is_due else self.central.objective(coefficients)
+        self._checked_size = size
+        self._lowest, self._last = min(self._lowest, objective), objective
+        self._times_adrift += objective > _ADRIFT * first and not settings.decreasing_step
+        limit = first * (_BEYOND_RECOVERY if settings.decreasing_step else _BLOWN_UP)
+        if objective <= limit and self._times_adrift < _ADRIFT_EVALUATIONS:
+            return scores, None
+        return scores, (
+            f"the run diverged in round {number}: the objective went from {first:.4g} to "
+            f"{objective:.4g}. {self._advice()}"
+        )
+
+    def doubt(self) -> str | None:
+        """A note on a run that has ended well above a point that it reached, or stepped over."""
+        if not self._newest:
+            return None
+        lowest = min(self._lowest, self.central.objective(np.mean(self._newest, axis=0)))
+        first = self.central.first_objective
+        if self._last - lowest <= max(0.1 * (first - lowest), 1e-6 * first):
+            return None
+        return (
+            f"the run has not settled: its objective ended at {self._last:.4g}, and it has passed "
+            f"{lowest:.4g}. {self._advice()}"
+        )
+
+    def _advice(self) -> str:
+        lr, steps = self._settings.lr or 0.0, self._settings.local_steps
+        if lr > self.default_step:
+            better = f"--lr {self.default_step:g}, the default for these settings"
+        else:
+            better = f"--lr {rounded_down(lr / max(steps, 4)):g}"
+        fewer = f" with {steps} local steps" if steps > 1 else ""
+        return f"The step {lr:g} is too long{fewer}: start again with {better}."

@@ -1,0 +1,155 @@
+"""A vertical run from its settings to its end, as every rank sees it."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mpifed.cluster import resources
+from mpifed.cluster.watchdog import Watchdog
+from mpifed.cluster.world import World
+from mpifed.core.config import absolute
+from mpifed.core.settings import seconds_of
+from mpifed.results import folder as names
+from mpifed.results import lock, provenance
+from mpifed.results.recorder import Recorder
+from mpifed.runtime.guard import GuardedRank
+from mpifed.runtime.orders import Finish
+from mpifed.runtime.stopwatch import Stopwatch
+from mpifed.studies.vertical import resume, setup
+from mpifed.studies.vertical.descent import Descent, step_of
+from mpifed.studies.vertical.post import Post
+from mpifed.studies.vertical.records import Records
+from mpifed.studies.vertical.setup import Job
+
+# What a rank tells the simulator after a round: its hubs' coefficients, and the bytes sent.
+Report = tuple[dict[int, np.ndarray], Counter[str]]
+
+
+class VerticalRank(GuardedRank):
+    def __init__(self, world: World, given: Mapping[str, Any]) -> None:
+        super().__init__(world, given)
+        self._records: Records | None = None
+        self._round: int | None = None
+        self._began_after, self._lap_began = 0, 0.0
+
+    def take_part(self, watchdog: Watchdog, stack: ExitStack) -> Finish:
+        world = self.world
+        stack.enter_context(np.errstate(over="ignore", invalid="ignore"))  # the monitor reports it
+        requested = setup.agreed_settings(world, self.given)
+        job = setup.prepare(world, requested, self.console, stack)
+        self.folder = folder = world.from_root(lambda: self._folder_for(job, stack))
+        if world.rank == 0:
+            versions = provenance.versions() | {"mpi": world.mpi_version}
+            facts = {"versions": versions, "command": resume.digest(self.given)}
+            self._records = Records(job, folder, requested, facts)
+            self._began_after = job.rounds_done
+        world.barrier()  # a resume rewinds the logs before any rank adds to them
+        watchdog.begin(seconds_of(job.settings.timeout))
+        with (
+            closing(Recorder(folder, world.rank, job.rounds_done, False)) as recorder,
+            self.console.progress(job.rounds_done, job.settings.rounds) as show,
+        ):
+            finish = self._run_rounds(job, watchdog, recorder, show)
+        peaks = world.gather(resources.peak_rss_mb())
+        if self._records:
+            self._records.close(finish.status, finish.error, peaks)
+            if finish.status == "finished":
+                self._summarise(job, self._records)
+        world.barrier()  # the folder is complete when any rank returns
+        return finish
+
+    def save_stopped(self) -> None:
+        if self._records:
+            self._records.save("stopped")
+
+    def save_failed(self, error: str) -> None:
+        if self._records:
+            self._records.fail(error)
+        else:  # rank 0 is gone, or never got to write
+            super().save_failed(error)
+
+    def whereabouts(self) -> str:
+        return f"in round {self._round}" if self._round else super().whereabouts()
+
+    def has_advanced(self) -> bool:
+        return bool(self._records and self._records.rounds_done > self._began_after)
+
+    def _folder_for(self, job: Job, stack: ExitStack) -> Path:
+        settings = job.settings
+        if settings.resume:
+            return Path(settings.resume)
+        results = Path(absolute(settings.results))
+        folder = names.create(results, settings.name, job.data.name, self.world.size)
+        stack.enter_context(lock.holding(folder))
+        return folder
+
+    def _run_rounds(
+        self,
+        job: Job,
+        watchdog: Watchdog,
+        recorder: Recorder,
+        show: Callable[[Mapping[str, Any]], None],
+    ) -> Finish:
+        world, settings, stopwatch = self.world, job.settings, Stopwatch()
+        post = Post(world, job.rank_of, job.matrix.outputs, stopwatch)
+        descent = Descent(settings, job.silos, job.owners, job.hubs, job.clients, post)
+        self._lap_began = time.perf_counter()
+        for number in range(job.rounds_done + 1, settings.rounds + 1):
+            self._round = number
+            descent.run_round(number)
+            own = {party.silo: hub.coefficients for party, hub in job.hubs.items()}
+            with stopwatch.during("comm"):
+                reports = world.gather((own, post.bytes_sent))
+            post.bytes_sent = Counter()
+            row, finish = self._conclude(job, number, reports) if reports else ({}, None)
+            if "objective" in row and not finish:
+                show(row | {"train_loss": row["objective"]})
+            if not finish and watchdog.stopping.is_set() and number < settings.rounds:
+                finish = Finish("stopped")
+            with stopwatch.during("wait"):
+                finish = world.broadcast(finish)
+            accuracy = {"fed-epoch-acc-top1": row.get("test_accuracy", math.nan)}
+            recorder.add_round(stopwatch.lap() | accuracy)
+            if finish:
+                return finish
+        return Finish("finished")
+
+    def _conclude(
+        self, job: Job, number: int, reports: list[Report]
+    ) -> tuple[dict[str, Any], Finish | None]:
+        """On rank 0: put the model together, look at it, and record the round."""
+        assert job.monitor and self._records
+        coefficients, sent = np.empty((job.matrix.width, job.matrix.outputs)), Counter[str]()
+        for by_silo, own_sent in reports:
+            sent.update(own_sent)
+            for silo, values in by_silo.items():
+                coefficients[job.silos[silo].features] = values
+        ended = time.perf_counter()
+        scores, error = job.monitor.look(number, coefficients)
+        seconds, self._lap_began = ended - self._lap_began, time.perf_counter()
+        row = {"round": number, "lr": step_of(job.settings, number), **scores, **sent}
+        row |= {"seconds": seconds, "eval_seconds": self._lap_began - ended}
+        if not error or math.isfinite(scores.get("objective", math.nan)):
+            self._records.commit(row, coefficients)
+        return row, Finish("failed", error) if error else None
+
+    def _summarise(self, job: Job, records: Records) -> None:
+        assert job.monitor
+        self.console.say(f"finished at round {records.rounds_done}")
+        scores = job.monitor.scores(records.coefficients)
+        for title, values in (("scores", scores), ("central", records.manifest["optimum"])):
+            if values:
+                shown = (
+                    f"{key.replace('_', ' ')} {value:{'.2g' if key == 'gap' else '.6g'}}"
+                    for key, value in values.items()
+                    if not math.isnan(value)
+                )
+                self.console.say(f"{title:<9}{'  '.join(shown)}")
+        self.console.say(f"weights  sha256 {records.manifest['weights_sha256']}")
+        self.console.note(job.monitor.doubt())

@@ -1,0 +1,91 @@
+"""Going on with a stored run: taking over its settings, and refusing whatever has changed."""
+
+import glob
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mpifed.cluster import slurm
+from mpifed.core.config import absolute, looks_like_path
+from mpifed.core.errors import InputError
+from mpifed.core.settings import flag, parse_values
+from mpifed.core.specs import Spec
+from mpifed.results import checkpoints
+from mpifed.results.folder import MANIFEST, read_manifest
+from mpifed.runtime.resume import command_digest
+from mpifed.studies.vertical.settings import FIELDS, VerticalSettings, as_plain
+
+
+def settings_for(given: Mapping[str, Any]) -> VerticalSettings:
+    """The settings of a new run, or those of the run that `given` resumes."""
+    if not given.get("resume"):
+        return VerticalSettings(**given)
+    folder = Path(given["resume"])
+    manifest = read_manifest(folder)
+    if (kind := manifest["kind"]) != "vertical":
+        raise InputError(f"{folder} was made by `mpifed {kind}`, so only that can go on with it.")
+    stored = parse_values(manifest["settings"], FIELDS)
+    for key, value in given.items():
+        was = manifest["settings"].get(key)
+        # A file may have moved: what it gives is compared later.
+        is_file = isinstance(value, Spec) and (value.file or looks_like_path(value))
+        if FIELDS[key].metadata["free"] or is_file:
+            stored[key] = value
+        elif not any(
+            _is_same(as_plain(value), old) for old in (was, manifest["requested"].get(key))
+        ):
+            raise InputError(
+                f"{folder} was run with {flag(key)} {'unset' if was is None else was}, and a "
+                f"resume cannot change that to {as_plain(value)}. Start a new run."
+            )
+    return VerticalSettings(**stored)
+
+
+def digest(given: Mapping[str, Any]) -> str:
+    """The same for commands that give the same coefficients, round by round."""
+    return command_digest({k: v for k, v in given.items() if not FIELDS[k].metadata["free"]})
+
+
+def find_own_run(settings: VerticalSettings, command: str) -> str | None:
+    """For --resume auto: this job's run before a requeue, or the newest unfinished one like it."""
+    files = Path(absolute(settings.results)).glob(f"{glob.escape(settings.name)}-*/{MANIFEST}")
+    job = slurm.job_id()
+    for file in sorted(files, key=lambda file: file.stat().st_mtime_ns, reverse=True):
+        with suppress(InputError):
+            manifest = read_manifest(file.parent)
+            if (manifest.get("command"), manifest["settings"].get("name")) != (
+                command,
+                settings.name,
+            ):
+                continue
+            owner = manifest.get("job")
+            if job and owner == job and slurm.restarts():
+                return str(file.parent)
+            is_anothers = owner not in (None, job) and slurm.is_queued(owner)
+            if manifest["status"] != "finished" and not is_anothers:
+                return str(file.parent)
+    return None
+
+
+def stored_state(
+    settings: VerticalSettings, fingerprint: str
+) -> tuple[np.ndarray, int, str | None]:
+    """The coefficients, the rounds done, and a note if the newest checkpoint was damaged."""
+    folder = Path(settings.resume or "")
+    if read_manifest(folder)["data"]["fingerprint"] != fingerprint:
+        raise InputError(
+            f"the data set {settings.dataset}, or its split among the parties, has changed since "
+            "the run began."
+        )
+    checkpoint, damage = checkpoints.read(folder)
+    if settings.rounds < (done := checkpoint.rounds_done):
+        raise InputError(f"--rounds is {settings.rounds}, but {folder} has done {done}.")
+    return checkpoint.weights.arrays()[0], done, damage
+
+
+def _is_same(new: Any, old: Any) -> bool:
+    """The order of the silos counts: it is the order of the sum."""
+    return new == old and (not isinstance(new, dict) or list(new) == list(old))

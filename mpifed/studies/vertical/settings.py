@@ -1,0 +1,137 @@
+"""The settings of a vertical run. Each is a flag and a TOML key."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from mpifed.core import settings as training
+from mpifed.core.errors import InputError
+from mpifed.core.settings import Duration, Seed, Settings, Task, plain, setting
+from mpifed.core.specs import Spec, split_list
+from mpifed.core.values import Count, NonNegative, Positive, Range, Whole, convert
+
+Clients = Annotated[int, Range(1, 100_000)]
+LossName = Literal["ridge", "logistic", "softmax"]
+
+
+class Groups(dict[str, list[str]]):
+    """The columns of each silo, by its name."""
+
+    description = "groups of columns, such as bank=age,income,clinic=sex,bmi"
+
+    @classmethod
+    def parse(cls, value: Any) -> "Groups":
+        """In text, a name with no = belongs to the group before it.
+
+        >>> Groups.parse("bank=age,income,clinic=[sex,'bmi, adult']")
+        {'bank': ['age', 'income'], 'clinic': ['sex', 'bmi, adult']}
+        """
+        if not isinstance(value, str | dict) or not value:
+            raise ValueError
+        groups = cls()
+        for spelled, columns in value.items() if isinstance(value, dict) else _pairs(value):
+            if not (name := spelled.strip()):
+                raise InputError("a silo has no name.")
+            if name in groups:
+                raise InputError(f"two silos are called {name!r}.")
+            listed = _names(columns) if isinstance(columns, str) else columns
+            groups[name] = list(convert(listed, tuple[str, ...], f"the silo {name!r}"))
+            if not groups[name]:
+                raise InputError(f"the silo {name!r} has no columns.")
+        return groups
+
+
+def _pairs(listing: str) -> list[tuple[str, list[str]]]:
+    pairs: list[tuple[str, list[str]]] = []
+    for item in split_list(listing):
+        name, equals, columns = item.partition("=")
+        if equals and item[0] not in "'\"":
+            pairs.append((name, _names(columns)))
+        elif pairs:
+            pairs[-1][1].extend(_names(item))
+        else:
+            raise ValueError
+    return pairs
+
+
+def _names(listing: str) -> list[str]:
+    inner = listing.strip()
+    inner = inner[1:-1] if inner.startswith("[") and inner.endswith("]") else inner
+    return [name.strip("'\"") for name in split_list(inner)]
+
+
+def _as_in_training(key: str) -> Any:
+    field = training.FIELDS[key]
+    return dataclasses.field(default=field.default, metadata=field.metadata)
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerticalSettings:
+    dataset: Spec | None = setting("data", None, "a table, adult, or any data with one input")
+    data_dir: str | None = _as_in_training("data_dir")
+    data_seed: Seed | None = _as_in_training("data_seed")
+    task: Task | None = _as_in_training("task")
+
+    label_column: str | None = _as_in_training("label_column")
+    client_column: str | None = _as_in_training("client_column")
+    group_column: str | None = _as_in_training("group_column")
+    split_column: str | None = _as_in_training("split_column")
+    drop_columns: tuple[str, ...] = _as_in_training("drop_columns")
+
+    silos: Annotated[int, Range(1, 256)] | Groups = setting(
+        "layout", 2, "a number, or groups such as bank=age,income,clinic=* where * is the rest"
+    )
+    clients_per_silo: tuple[Clients, ...] | None = setting(
+        "layout", None, "a number, or one for each silo (default: the data's own, or 2)"
+    )
+    partition: Spec | None = setting(
+        "layout",
+        None,
+        "how a silo's clients share its rows: as in training, or in-order (default: the data's "
+        "own way, or iid)",
+    )
+
+    loss: LossName | None = setting(
+        "model", None, "ridge, logistic or softmax (default: by the task)"
+    )
+    l2: NonNegative = setting("model", 0.001, "the penalty is half this times the squared norm")
+    intercept: bool = setting("model", True, "an unpenalised one in the first silo (default: on)")
+
+    rounds: Count = setting("training", 1000, "number of rounds", free=True)
+    local_steps: Count = setting("training", 1, "steps that a client takes in a round")
+    lr: Positive | None = setting("training", None, "the step (default: from the curvature)")
+    decreasing_step: bool = setting("training", False, "divide the step by the round's root")
+    batch_size: Whole = setting("training", 0, "rows a round, over all clients; 0 is all")
+    seed: Seed = _as_in_training("seed")
+
+    eval_every: Whole | None = setting(
+        "results",
+        None,
+        "rounds between evaluations; 0 is after the last only (default: --rounds / 100)",
+        free=True,
+    )
+    results: str = _as_in_training("results")
+    name: str = setting("results", "vertical", "the start of the folder's name", free=True)
+    resume: str | None = _as_in_training("resume")
+    timeout: Annotated[float, Range(1)] | Duration = _as_in_training("timeout")
+
+    def for_data(self) -> Settings:
+        """The settings of a training run that reads the same data."""
+        if self.dataset is None:
+            raise InputError(
+                "give a --dataset, such as adult, or study.csv with its --label-column."
+            )
+        keys = [key for key in FIELDS if FIELDS[key].metadata["group"] in ("data", "tables")]
+        keys += ["partition", "seed", "name"]
+        return Settings(**{key: getattr(self, key) for key in keys})
+
+    def to_dict(self) -> dict[str, Any]:
+        return {key: as_plain(getattr(self, key)) for key in FIELDS}
+
+
+FIELDS = {field.name: field for field in dataclasses.fields(VerticalSettings)}
+
+
+def as_plain(value: Any) -> Any:
+    """As TOML, JSON and `ast.literal_eval` all keep it."""
+    return dict(value) if isinstance(value, Groups) else plain(value)

@@ -1,0 +1,272 @@
+"""From settings to a job. All that can be wrong is found before the results folder is made."""
+
+import dataclasses
+import hashlib
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mpifed.cluster import resources
+from mpifed.cluster.world import World
+from mpifed.core.config import absolute, map_paths
+from mpifed.core.errors import InputError
+from mpifed.core.settings import flag
+from mpifed.core.streams import stream
+from mpifed.data.formats import check_dataset
+from mpifed.data.loading import Stored, store_dataset
+from mpifed.data.split import partition_of
+from mpifed.data.store import Store
+from mpifed.data.tables.names import listing
+from mpifed.results import folder as names
+from mpifed.results import lock
+from mpifed.runtime.console import Console
+from mpifed.studies.vertical import layout, resume, step
+from mpifed.studies.vertical.central import Central
+from mpifed.studies.vertical.layout import HUB, Party, Silo
+from mpifed.studies.vertical.matrix import Matrix
+from mpifed.studies.vertical.monitor import Monitor
+from mpifed.studies.vertical.parties import Client, Hub
+from mpifed.studies.vertical.settings import VerticalSettings
+
+_DEFAULT_EVALUATIONS = 100
+
+
+@dataclass(frozen=True)
+class Job:
+    """What one rank needs. Only rank 0 has a monitor."""
+
+    settings: VerticalSettings
+    data: Stored
+    matrix: Matrix
+    fingerprint: str  # of the data and its split
+    silos: list[Silo]
+    rank_of: dict[Party, int]
+    owners: dict[int, np.ndarray]
+    hubs: dict[Party, Hub]
+    clients: dict[Party, Client]
+    hosts: list[str]
+    monitor: Monitor | None
+    start: np.ndarray | None
+    rounds_done: int
+
+
+def agreed_settings(world: World, given: Mapping[str, Any]) -> VerticalSettings:
+    def checked(folder: str | None) -> VerticalSettings:
+        settings = resume.settings_for(map_paths({**given, "resume": folder}, absolute))
+        checks = {"dataset": check_dataset, "partition": layout.ROW_PARTITIONS.check}
+        for key, spec in settings.for_data().specs():
+            try:
+                checks.get(key, lambda _: None)(spec)
+            except InputError as error:
+                raise InputError(f"{flag(key)}: {error}") from None
+        if settings.clients_per_silo == ():
+            raise InputError("--clients-per-silo needs a number, or one for each silo.")
+        return settings
+
+    folder = given.get("resume")
+    if folder == "auto":
+        folder = world.from_root(lambda: resume.find_own_run(checked(None), resume.digest(given)))
+    return world.together(lambda: checked(folder))
+
+
+def prepare(world: World, settings: VerticalSettings, console: Console, stack: ExitStack) -> Job:
+    """`stack` holds the lock on a folder that is resumed."""
+    if folder := settings.resume:
+        world.from_root(lambda: stack.enter_context(lock.holding(Path(folder))))
+    else:
+        world.from_root(lambda: names.check_writable(Path(absolute(settings.results))))
+    data, store = _open_data(world, settings)
+    matrix = world.together(lambda: Matrix(store, settings.loss, settings.intercept))
+    all_owners: list[np.ndarray] = []
+    silos, fingerprint = world.from_root(lambda: _lay_out(matrix, settings, all_owners, console))
+    stored = world.together(
+        lambda: resume.stored_state(settings, fingerprint) if folder and world.rank == 0 else None
+    )
+    start, rounds_done, damage = stored or (np.zeros((matrix.width, matrix.outputs)), 0, None)
+    rank_of = layout.deal(silos, world.size)
+    hosts = world.all_gather(resources.host_name())
+    world.together(lambda: _check_memory(matrix, settings, silos, rank_of, hosts, world.rank))
+    _describe(console, data, matrix, silos)
+    console.note(damage)
+
+    own = [party for party, rank in sorted(rank_of.items()) if rank == world.rank]
+    owners = _share_owners(world, all_owners, silos, {party.silo for party in own})
+    clients = _load_clients(matrix, silos, owners, own, settings.l2)
+    hubs = _start_hubs(world, silos, rank_of, start)
+
+    share = min(settings.batch_size / len(store.train), 1) or 1
+    is_local = (
+        settings.local_steps > 1
+    )  # one step is the pooled gradient's, however unlike they are
+    local = world.gather(step.local_curvature(clients.values(), share) if is_local else 0.0)
+    default = world.from_root(lambda: step.default_step(matrix, silos, settings, max(local)))
+    every = max(settings.rounds // _DEFAULT_EVALUATIONS, 1)
+    settings = dataclasses.replace(
+        settings,
+        loss=matrix.loss,
+        lr=settings.lr or default,
+        partition=partition_of(settings.for_data(), store),
+        clients_per_silo=tuple(len(silo.sizes) for silo in silos),
+        eval_every=every if settings.eval_every is None else settings.eval_every,
+    )
+    monitor = _make_monitor(matrix, settings, default, console) if world.rank == 0 else None
+    return Job(
+        settings,
+        data,
+        matrix,
+        fingerprint,
+        silos,
+        rank_of,
+        owners,
+        hubs,
+        clients,
+        hosts,
+        monitor,
+        start if monitor else None,
+        world.broadcast(rounds_done),
+    )
+
+
+def _open_data(world: World, settings: VerticalSettings) -> tuple[Stored, Store]:
+    """Rank 0 prepares the data. A host that cannot see its cache prepares its own."""
+    first = world.from_root(lambda: store_dataset(settings.for_data()))
+    data = world.together(
+        lambda: first if first.folder.is_dir() else store_dataset(settings.for_data())
+    )
+    store = Store.open(data.folder)
+    fingerprints = world.all_gather(store.fingerprint)
+    if others := [rank for rank, own in enumerate(fingerprints) if own != fingerprints[0]]:
+        raise InputError(f"rank {others[0]} finds other data in {settings.dataset} than rank 0.")
+    return data, store
+
+
+def _lay_out(
+    matrix: Matrix, settings: VerticalSettings, owners: list[np.ndarray], console: Console
+) -> tuple[list[Silo], str]:
+    """The silos and a fingerprint. Each one's row owners, too long to pickle, join `owners`."""
+    groups = layout.group_columns(matrix, settings.silos, console.note)
+    counts = layout.client_counts(settings.clients_per_silo, groups)
+    for_data, silos, digest = settings.for_data(), [], hashlib.sha256()
+    partition = partition_of(for_data, matrix.store)
+    for index, (name, features) in enumerate(
+        zip(groups, layout.feature_places(matrix, groups), strict=True)
+    ):
+        rng = stream(for_data.split_seed, "vertical rows", index)
+        owners.append(layout.row_owners(matrix.train, partition, counts[index], rng, name))
+        silos.append(Silo(name, groups[name], features, np.bincount(owners[-1]).tolist()))
+        digest.update(features.tobytes() + owners[-1].tobytes())
+    return silos, matrix.store.fingerprint[:32] + digest.hexdigest()[:32]
+
+
+def _check_memory(
+    matrix: Matrix,
+    settings: VerticalSettings,
+    silos: Sequence[Silo],
+    rank_of: Mapping[Party, int],
+    hosts: Sequence[str],
+    rank: int,
+) -> None:
+    rows = min(settings.batch_size or len(matrix.train), len(matrix.train))
+    values: Counter[str] = Counter()
+    for (index, client), at in rank_of.items():
+        silo = silos[index]
+        if client == HUB:  # what it sends to the other hubs, and gets from them
+            values[hosts[at]] += 2 * len(silos) * rows * matrix.outputs * (len(hosts) > 1)
+        else:
+            values[hosts[at]] += silo.sizes[client] * (len(silo.features) + matrix.outputs + 1)
+            values[hosts[at]] += 4 * silo.sizes[client] * matrix.outputs * rows // len(matrix.train)
+    needed, free = 8 * values[hosts[rank]], resources.free_memory()
+    if needed > free:
+        raise InputError(
+            f"the parties on {hosts[rank]} need {needed / 2**30:.1f} GiB, and {free / 2**30:.1f} "
+            "GiB are free. Use more hosts, fewer columns or silos, or a --batch-size."
+        )
+
+
+def _share_owners(
+    world: World, all_owners: Sequence[np.ndarray], silos: Sequence[Silo], own: set[int]
+) -> dict[int, np.ndarray]:
+    """Rank 0's row owners, of the silos in which this rank has a party."""
+    owners = {}
+    for index, silo in enumerate(silos):
+        shared = all_owners[index] if all_owners else np.empty(sum(silo.sizes), np.int32)
+        world.broadcast_array(shared)
+        if index in own:
+            owners[index] = shared
+    return owners
+
+
+def _start_hubs(
+    world: World, silos: Sequence[Silo], rank_of: Mapping[Party, int], start: np.ndarray
+) -> dict[Party, Hub]:
+    """Each gets its own silo's part of rank 0's `start`."""
+    by_rank: list[dict[Party, Hub]] = [{} for _ in range(world.size)]
+    for index, silo in enumerate(silos):
+        by_rank[rank_of[Party(index)]][Party(index)] = Hub(start[silo.features])
+    return world.scatter(by_rank)
+
+
+def _load_clients(
+    matrix: Matrix,
+    silos: Sequence[Silo],
+    owners: Mapping[int, np.ndarray],
+    own: Sequence[Party],
+    l2: float,
+) -> dict[Party, Client]:
+    rows_of = {
+        k: layout.places_by_client(found, len(silos[k].sizes)) for k, found in owners.items()
+    }
+    clients = {}
+    for party in own:
+        if party.client != HUB:
+            rows, features = rows_of[party.silo][party.client], silos[party.silo].features
+            block, targets = matrix.block(rows, features), matrix.targets(matrix.train, rows)
+            clients[party] = Client(rows, block, targets, l2 * matrix.is_penalised[features, None])
+    return clients
+
+
+def _make_monitor(
+    matrix: Matrix, settings: VerticalSettings, default_step: float, console: Console
+) -> Monitor:
+    assert settings.lr
+    pace = f"{settings.lr:g}{' / sqrt(round)' * settings.decreasing_step}"
+    is_whole = not 0 < settings.batch_size < len(matrix.train)
+    console.say(
+        f"model    {settings.loss} with l2 {settings.l2:g}; "
+        f"{_counted(settings.local_steps, 'local step')} of {pace} on "
+        f"{'all' if is_whole else f'{settings.batch_size:,}'} rows a round"
+    )
+    central, optimum = Central(matrix, settings.l2), None
+    if not central.is_solvable:
+        console.note(
+            f"{central.zero.size:,} coefficients on {len(matrix.train):,} rows are too many to "
+            "solve for the central optimum, so no gap is recorded."
+        )
+    elif (optimum := central.optimum()) is None:
+        console.note(
+            "no central optimum was found, so no gap is recorded. Classes that can be separated "
+            "have none without --l2."
+        )
+    return Monitor(central, optimum, settings, default_step)
+
+
+def _describe(console: Console, data: Stored, matrix: Matrix, silos: Sequence[Silo]) -> None:
+    counts = f"{len(matrix.train):,} training and {len(matrix.test):,} test examples"
+    console.say(f"data     {data.name}: {counts}, {matrix.train.head.task}")
+    for note in (*data.notes, *matrix.store.description.notes):
+        console.say(f"         {note}")
+    for silo in silos:
+        span = " to ".join(f"{size:,}" for size in sorted({min(silo.sizes), max(silo.sizes)}))
+        console.say(
+            f"silo     {silo.name}: {_counted(len(silo.sizes), 'client')} of {span} rows; "
+            f"{_counted(len(silo.features), 'coefficient')} for {listing(silo.columns, 8)}"
+        )
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
