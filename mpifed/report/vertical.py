@@ -1,10 +1,89 @@
 """The figures of `mpifed vertical`."""
 
+import itertools
 from collections.abc import Iterator
 
-from mpifed.report.style import Picture
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from mpifed.report.style import COLOURS, Picture, canvas, log_y
 from mpifed.results.reader import StoredRun
+
+_MOST_BARS = 30
+_LONGEST_LABEL = 36
+_MOST_IN_LEGEND = 12
 
 
 def pictures(run: StoredRun, label: str) -> Iterator[Picture]:
-    yield from ()
+    rounds = run.rounds
+    if "objective" in rounds and len(known := rounds.dropna(subset="objective")):
+        if known["gap"].notna().all():
+            caption = f"How far the objective lies above the central optimum in {label}."
+            yield Picture("gap", caption, _gap_figure(known))
+        else:
+            figure = _by_round(known["round"], known["objective"], "objective")
+            yield Picture("objective", f"The objective in {label}.", figure)
+    if len(table := run.coefficients):
+        features = _by_feature(table)
+        shown = features.loc[features["coefficient"].abs().nlargest(_MOST_BARS).index].sort_index()
+        which = (
+            "The"
+            if len(shown) == len(features)
+            else f"The {len(shown)} largest of {len(features):,}"
+        )
+        over = ", each as its norm over the classes" if "class" in table else ""
+        caption = f"{which} coefficients in {label}{over}, on the features as encoded."
+        yield Picture("coefficients", caption, _coefficient_figure(shown, "class" in table))
+
+
+def _gap_figure(known: pd.DataFrame) -> Figure:
+    rounding = np.finfo(float).eps * known["objective"].min() or np.finfo(float).tiny
+    gap = known["gap"].clip(lower=rounding)  # below it, a gap may even be negative
+    figure = _by_round(known["round"], gap, "objective − central optimum")
+    axes = figure.axes[0]
+    log_y(axes)
+    axes.set_ylim(10 ** np.floor(np.log10(gap.min()) - 0.05), 10 ** np.ceil(np.log10(gap.max())))
+    return figure
+
+
+def _by_round(rounds: pd.Series, values: pd.Series, name: str) -> Figure:
+    figure, axes = canvas("round", name)
+    axes.plot(rounds, values, color=COLOURS[0], marker="o" * (len(rounds) <= 30), markersize=3.5)
+    return figure
+
+
+def _by_feature(table: pd.DataFrame) -> pd.DataFrame:
+    """One row for each feature that a silo holds."""
+    held = table.dropna(subset="silo")
+    names = {key: held[key].map(str).str.removeprefix("'") for key in ("silo", "feature")}
+    values = held[["coefficient", "optimum"]]
+    if "class" not in table:
+        return values.assign(**names)
+    squares = (values**2).assign(**names).groupby(list(names), sort=False).sum(min_count=1)
+    return (squares**0.5).reset_index()
+
+
+def _coefficient_figure(features: pd.DataFrame, is_norm: bool) -> Figure:
+    figure = Figure(figsize=(6.4, max(3, 1.3 + 0.18 * len(features))), layout="constrained")
+    axes = figure.add_subplot(xlabel="norm of the coefficients" if is_norm else "coefficient")
+    places, colours, legend = np.arange(len(features)), itertools.cycle(COLOURS[:-1]), {}
+    for silo in features["silo"].unique():
+        is_own = (features["silo"] == silo).to_numpy()
+        legend[silo] = axes.barh(
+            places[is_own], features["coefficient"][is_own], color=next(colours)
+        )
+    entries = [(bars, _short(silo)) for silo, bars in legend.items()][:_MOST_IN_LEGEND]
+    if features["optimum"].notna().all():
+        (marks,) = axes.plot(features["optimum"], places, "|", color="black", markersize=8)
+        entries.append((marks, "central optimum"))  # type: ignore[arg-type]
+    axes.set_yticks(places, [_short(name) for name in features["feature"]], fontsize=8)
+    axes.set_ylim(len(features) - 0.3, -0.7)
+    axes.axvline(0, color="#595959", linewidth=0.8)
+    axes.grid(False, axis="y")
+    figure.legend(*zip(*entries, strict=True), loc="outside upper center", ncols=4)
+    return figure
+
+
+def _short(name: str) -> str:
+    return name if len(name) <= _LONGEST_LABEL else f"{name[: _LONGEST_LABEL - 1]}…"
