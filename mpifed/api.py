@@ -34,6 +34,7 @@ class Run(StoredRun):
         A model with layers of your own needs their classes: pass them in `custom_objects`, or set
         `trust_code` to run the copy of your model's file that the folder keeps.
         """
+        self._need_keras_model()
         from mpifed.engine import models
 
         saved, is_code = self.path / names.MODEL, bool(Spec.parse(self.settings["model"]).file)
@@ -62,6 +63,7 @@ class Run(StoredRun):
         Gives the probability of class 1 for two classes, a row of probabilities for more, or the
         regressed values in the target's units. `model` takes the place of the final one.
         """
+        self._need_keras_model()
         from mpifed.data import new_inputs, transforms
 
         spec, x = self._spec("preprocess", trust_code), self._encoded(rows)
@@ -77,6 +79,11 @@ class Run(StoredRun):
         predicted = [objective.predict(transforms.for_model(preprocess(part))) for part in parts]
         mean, deviation = self.info["data"]["target_scale"] or (0, 1)
         return np.concatenate(predicted or [np.ones(0)]) * deviation + mean
+
+    def _need_keras_model(self) -> None:
+        if (kind := self.info["kind"]) in ("value", "vertical"):
+            instead = "values" if kind == "value" else "coefficients"
+            raise InputError(f"`mpifed {kind}` leaves no Keras model; see this run's `{instead}`.")
 
     def _encoded(self, rows: Any) -> Tree:
         path = self.path / names.ENCODER

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any
 
 from mpifed.core.errors import InputError, suggest
@@ -20,6 +21,11 @@ class Wishes:
     def __init__(self, function: Callable[..., Any], offered: Collection[str], label: str) -> None:
         if not callable(function):
             raise InputError(f"{label} is a {type(function).__name__}, not a function.")
+        if isinstance(function, partial):
+            try:
+                inspect.signature(function.func).bind_partial(**function.keywords)
+            except TypeError as error:
+                raise InputError(f"{label} {error}.") from None
         self._function, self._has_main = function, False
         main, names = next(iter(offered)), []
         for index, parameter in enumerate(_parameters(function, main)):

@@ -36,7 +36,7 @@ def pictures(runs: Mapping[str, StoredRun]) -> Iterator[Picture]:
     tested = [column.removeprefix("test_") for column in columns if column.startswith("test_")]
     for score in dict.fromkeys(["accuracy", *tested]):
         caption = f"The global model's {score} after each round."
-        if score in ("accuracy", "loss"):
+        if any(f"train_{score}" in run.rounds for run in runs.values()):
             caption += " Train is the clients' mean while they trained."
         if figure := _by_round(runs, score):
             yield Picture(score, caption, figure)
@@ -44,11 +44,12 @@ def pictures(runs: Mapping[str, StoredRun]) -> Iterator[Picture]:
         yield Picture("attack", "Accuracy, and how far the attack reached its aim.", figure)
     for index, (label, run) in enumerate(runs.items(), 1):
         suffix = "" if len(runs) == 1 else f"-{index}"
-        if of_study := _STUDIES.get(run.info.get("kind", "train")):
+        if of_study := _STUDIES.get(run.info["kind"]):
             yield from (replace(own, name=own.name + suffix) for own in of_study(run, label))
         yield from _of_updates(run, label, suffix)
         if run.ranks:
-            caption = f"Where each rank's time went in {label}. Rank 0 is the server."
+            caption = f"Where each rank's time went in {label}."
+            caption += " Rank 0 is the server." * (run.info["kind"] in ("train", "incentive"))
             yield Picture(f"time-by-rank{suffix}", caption, _time_by_rank(run))
         if figure := gain_figure(run):
             yield Picture(

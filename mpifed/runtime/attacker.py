@@ -57,7 +57,11 @@ class LocalAttacker:
         if self._message is None and not self._job.method.treats_clients_alike:
             self.update()  # for the algorithm's other vectors
         self._client.kept |= {_OWN + key: value for key, value in self.state.items()}
-        return (self._message or {}) | {"delta": update}
+        honest = self._message or {}
+        if (private := self._job.method.private).size and np.shape(update) == self.weights.shape:
+            update, own = np.array(update), private[private < len(self.weights)]
+            update[own] = honest["delta"][own]  # it does not poison the layers that it keeps
+        return honest | {"delta": update}
 
     @cached_property
     def kernels(self) -> np.ndarray:

@@ -4,7 +4,7 @@ import copy
 import math
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import numpy as np
@@ -119,11 +119,13 @@ class RoundConductor:
         ruled: list[np.ndarray | None] = [None] * len(groups)
         if self._job.contest.is_on:
             clients, ruled = self._screening.screen(groups, order, harvest)
+        skips = self._job.contest.replaces_sum
+        self._stage(harvest, {c.client for c in clients if skips and ruled[c.group] is None})
         if self.settings.save_updates:
             path = names.round_file(self._job.folder, "updates", self.round)
             weight_files.merge_updates(path, list(range(self._job.world.size)), self.round)
         if self.settings.local_baseline:
-            self._order_training(groups, alone=True)
+            self._stage(self._order_training(groups, alone=True)[1], ())
 
         self._trained += clients
         self.tested += sorted(score for report in reports for score in report.tested)
@@ -233,9 +235,12 @@ class RoundConductor:
         )
         self._member.announce(order, arrays | self._first | self._for_attack, parcels)
         harvest = self._member.train(order)
-        for report in harvest.reports:
-            self._clients.stage(report.states)
         return order, harvest
+
+    def _stage(self, harvest: Harvest, unheard: Container[int]) -> None:
+        """A client whose update was never judged keeps its state, as the server's assumes."""
+        for report in harvest.reports:
+            self._clients.stage({c: s for c, s in report.states.items() if c not in unheard})
 
     def _train_root(self, group: Group, rows: int) -> np.ndarray:
         """The server takes as many steps as the cohort's middle client."""
@@ -244,6 +249,7 @@ class RoundConductor:
         self._member.announce(order, {"global": group.start})
         if not len(table := self._member.train_root(order)):
             raise Abandoned
+        table[0, self._job.method.private] = 0
         return table[0, : len(self.weights)]
 
     def _accuracy(self, flat: np.ndarray) -> float:

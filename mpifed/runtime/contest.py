@@ -1,6 +1,5 @@
 """The attackers of a run and the server's defences, checked against the other settings."""
 
-import math
 import warnings
 from dataclasses import dataclass
 
@@ -79,22 +78,23 @@ def targets_of(goal: Goal, data: Federation, which: np.ndarray | slice) -> Batch
 def make_contest(settings: Settings, data: Federation, algorithm: Algorithm) -> Contest:
     attack = make_attack(settings.attack) if settings.attack else None
     listed = _attackers(settings, data.sizes)
-    cohort = cohort_size(settings, data.sizes)
-    share = np.count_nonzero(data.sizes[listed]) / np.count_nonzero(data.sizes)
-    expected = math.ceil(share * cohort / settings.edges - 1e-9)  # among those of one server
+    groups = _usual_groups(settings, data.sizes, listed)
     is_attacker = np.zeros(len(data.sizes), bool)
     is_attacker[listed] = attack is not None
     contest = Contest(
         attack,
         is_attacker,
         attack.prepare(_arena(settings, data)) if attack else None,
-        make_rule(settings.aggregator, expected),
+        make_rule(settings.aggregator, max(attackers for _, attackers in groups)),
         tuple(map(DETECTORS.make, settings.detect)),
     )
     if data.train.head.task == "regression" and any(s.name == "accuracy" for s in settings.detect):
         raise InputError("--detect accuracy has no meaning in regression.")
     _check_algorithm(contest, settings, algorithm)
-    _check_cohort(contest, settings, _smallest_group(settings, data.sizes), expected)
+    for cohort, attackers in sorted(groups):
+        _check_cohort(contest, settings, cohort, attackers)
+    if not attack and settings.attackers != Settings.attackers and not contest.rule.faults:
+        warnings.warn("--attackers has no effect without an --attack.", stacklevel=1)
     if attack and not data.sizes[listed].all():
         warnings.warn("some of the attackers have no data, so they never take part.", stacklevel=1)
     return contest
@@ -121,11 +121,17 @@ def _arena(settings: Settings, data: Federation) -> Arena:
     return Arena(data.problem.heads, labels.astype(int), sample, stream(settings.seed, "targets"))
 
 
-def _smallest_group(settings: Settings, sizes: np.ndarray) -> int:
-    """How many updates the server, or the smallest edge, can count on."""
-    able = np.flatnonzero(sizes)
-    by_edge = np.bincount(edge_of(able, len(sizes), settings.edges))
-    return int(by_edge[by_edge > 0].min()) * cohort_size(settings, sizes) // len(able)
+def _usual_groups(
+    settings: Settings, sizes: np.ndarray, listed: np.ndarray
+) -> set[tuple[int, int]]:
+    """The updates that the server, or each edge, can count on, and the attackers among them."""
+    able, cohort = np.flatnonzero(sizes), cohort_size(settings, sizes)
+    everyone, attackers = (
+        np.bincount(edge_of(clients, len(sizes), settings.edges), minlength=settings.edges) * cohort
+        for clients in (able, listed[sizes[listed] > 0])
+    )
+    pairs = np.array([everyone // len(able), -(-attackers // len(able))]).T
+    return {(updates, bad) for updates, bad in pairs[everyone > 0].tolist()}
 
 
 def _check_algorithm(contest: Contest, settings: Settings, algorithm: Algorithm) -> None:
@@ -136,12 +142,14 @@ def _check_algorithm(contest: Contest, settings: Settings, algorithm: Algorithm)
             raise InputError(f"{reason}, so no --aggregator or --detect can compare them.")
         if contest.attack and contest.attack.needs_rounds:
             raise InputError(f"{reason}, and the attack {settings.attack} needs whole rounds.")
+    if contest.goal and not algorithm.sends_plain_updates:
+        raise InputError(f"the attack {settings.attack} steers a model, and {name} sends none.")
     if settings.aggregator.name == "fltrust" and kind.client_update is not Algorithm.client_update:
         raise InputError(f"fltrust compares with a plain update, and those of {name} are not.")
 
 
 def _check_cohort(contest: Contest, settings: Settings, cohort: int, attackers: int) -> None:
-    where = " at the smallest edge" if settings.edges > 1 else ""
+    where = " at an edge" if settings.edges > 1 else ""
     try:
         if not contest.rule.is_plain_mean:
             contest.rule.check(cohort)

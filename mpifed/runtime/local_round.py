@@ -140,6 +140,8 @@ class LocalRound:
                     self._score(client.id, "unboosted", unboosted)
                 self._score(client.id, "boosted", trained)
             result = LocalResult(*result[:2], *job.start.layout.sizes_of(vectors["delta"]), False)
+        elif job.contest.is_on:  # to compare with an attacker's, the norm is of what was sent
+            result = result._replace(update_norm=job.start.layout.sizes_of(vectors["delta"])[0])
         self._look_at(place, trained, vectors["delta"])
         return result
 

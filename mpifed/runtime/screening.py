@@ -150,10 +150,10 @@ class Screening:
         updates = table[:, : self._cut]
         updates.flags.writeable = False
         cohort, prefix = self._cohort(group, reports), f"{self._edge(group)} "
-        if len(reports) < self._contest.rule.least_cohort:  # by chance: the set-up checked the rest
+        if len(sound) < self._contest.rule.after_dropping(cohort.dropped).least_cohort:
             self.notes.append(
-                f"a cohort was too small for {self._contest.rule.describe()}, first in round "
-                f"{self._number}. Such a cohort leaves the weights as they are, and has kept = 0."
+                f"a round's sound updates were too few for {self._contest.rule.describe()}. "
+                "Such a round leaves the weights as they are, and has kept = 0."
             )
             for row in rows:
                 row["kept"] = 0

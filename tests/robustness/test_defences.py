@@ -96,7 +96,30 @@ def test_a_cohort_that_chance_made_too_small_changes_nothing(train, capsys):
     assert run.rounds["clients"].item() < 7
     assert run.rounds["kept"].item() == 0
     assert not step(run).any()
-    assert "too small for krum:f=2" in capsys.readouterr().err
+    assert "too few for krum:f=2" in capsys.readouterr().err
+
+
+def test_a_skipped_round_leaves_the_clients_states_too(train):
+    class Counting(mpifed.Algorithm):
+        def client_update(self, client):
+            client.state["calls"] = client.state.get("calls", 0) + 1
+            return np.full_like(client.weights, client.state["calls"])
+
+    def wild_at_first(update, round):
+        return update * (np.inf if round == 1 else 1)
+
+    settings = {"algorithm": Counting, "attack": wild_at_first, "aggregator": "trimmed-mean:b=3"}
+    run = train(**KEEPING | settings, rounds=2)
+    assert not step(run).any()
+    assert (sent(run, 2) == 1).all()
+
+
+def test_with_private_layers_norms_are_of_what_is_sent_and_attackers_spare_their_own(train):
+    common = KEEPING | {"algorithm": "fedper", "rounds": 2, "aggregator": lambda u: u[0]}
+    clean, run = train(**common), train(**common, attack="sign-flip:scale=5")
+    np.testing.assert_allclose(sent(run, 2)[6], -5 * sent(clean, 2)[6], atol=1e-6)
+    norms = np.linalg.norm(sent(run), axis=1)
+    assert run.cohorts["update_norm"][:7].tolist() == pytest.approx(norms, rel=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -104,7 +127,11 @@ def test_a_cohort_that_chance_made_too_small_changes_nothing(train, capsys):
     [
         ({"aggregator": "krum:f=3"}, "at least 9 updates, and the cohort has 7"),
         ({"aggregator": "bulyan", "attack": "ipm", "attackers": 2}, "f=2 needs at least 11"),
-        ({"aggregator": "krum:f=1", "edges": 2}, "smallest edge.*cohort has 3"),
+        ({"aggregator": "krum:f=1", "edges": 2}, "at an edge.*cohort has 3"),
+        ({"aggregator": "trimmed-mean", "attack": "gaussian", "attackers": 2, "edges": 2}, "f=2"),
+        ({"attack": "ipm", "attackers": 2, "edges": 2}, "2 of a cohort's 3"),
+        ({"attack": "backdoor", "algorithm": "fednova"}, "steers a model"),
+        ({"attack": own("sized:size=3", "parts.py")}, "unexpected keyword argument 'size'"),
         ({"aggregator": "median", "algorithm": "fedbuff"}, "different models"),
         ({"attack": "targeted", "algorithm": "fedbuff"}, "whole rounds"),
         ({"aggregator": "fltrust", "algorithm": "fednova"}, "plain update"),
@@ -145,7 +172,7 @@ def test_free_memory_heeds_a_jobs_limit(tmp_path):
 def test_the_manuals_own_rule_and_attacks(train, tmp_path):
     page = (Path(__file__).parents[2] / "docs/robustness.md").read_text()
     (file := tmp_path / "mine.py").write_text(re.search(r"# mine.py\n(.*?)```", page, re.S)[1])
-    for attack in ("shout:times=20", "sevens_as_ones", "hide_behind"):
+    for attack in ("shout:times=20,delay=0", "sevens_as_ones", "hide_behind"):
         run = train(**SEVEN, attack=f"{file}:{attack}", aggregator=f"{file}:drop_longest:count=2")
         assert run.rounds["kept"].item() == 5
 

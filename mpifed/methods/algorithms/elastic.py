@@ -31,6 +31,7 @@ class ElasticAveraging(Algorithm):
 
     weighting = "equal"
     needs_one_server = True
+    sends_plain_updates = False
 
     def client_update(self, client: Client) -> Message:
         trained = client.train(client.state.get("weights"))

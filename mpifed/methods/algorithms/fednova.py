@@ -12,6 +12,7 @@ class FedNova(Algorithm):
     """Normalise each update by its number of steps (Wang et al. 2020)."""
 
     needs_one_server = True
+    sends_plain_updates = False
 
     def adapt(self, settings: Settings) -> Settings:
         need_sgd(settings, "fednova", "momentum", "weight_decay")

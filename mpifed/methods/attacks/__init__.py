@@ -1,10 +1,12 @@
 """Attacks by simulated clients, for studying how a federation stands up to them."""
 
+from dataclasses import replace
 from typing import Any
 
 from mpifed.core.calling import Wishes
 from mpifed.core.catalog import Catalog
 from mpifed.core.specs import Spec
+from mpifed.core.values import Whole, convert
 from mpifed.methods.attacks import backdoor, colluding, faults, own, targeted
 from mpifed.methods.attacks.base import Attack
 
@@ -26,10 +28,12 @@ ATTACKS: Catalog[Any] = Catalog(
 
 
 def make_attack(spec: Spec) -> Attack:
-    made = ATTACKS.make(spec)
-    if isinstance(made, Attack):
-        return made
-    return own.OwnAttack(Wishes(made, own.OFFERED, f"the attack {spec}"))
+    if spec.is_built_in:
+        return ATTACKS.make(spec)
+    params = dict(spec.params)
+    delay = convert(params.pop("delay", 0), Whole, f"delay of {spec.name}")
+    function = ATTACKS.make(replace(spec, params=params))
+    return own.OwnAttack(Wishes(function, own.OFFERED, f"the attack {spec}"), delay=delay)
 
 
 def has_goal(spec: Spec | None) -> bool:

@@ -66,8 +66,8 @@ class Population:
         market, curve = self.market, _curve(self.market)
         if market.payoff != "linear" and max(*alone, federated) == 1:
             raise RunError(
-                "a model reached an accuracy of 1, where the non-linear payoff has no value. Use a "
-                "harder test set, or --payoff linear."
+                "a model reached an accuracy of 1, where the non-linear payoff has no value. Start "
+                "a new study with a harder test set, or with --payoff linear."
             )
         server = Device(0, 1, market.payoff == "linear")
         kept, pay = server_terms(
@@ -82,7 +82,7 @@ class Population:
                 "accuracy_local": own,
                 "accuracy_fed": federated,
                 "payment": money,
-                "utility_local": float(device.utility(own, size)),
+                "utility_local": float(device.utility(own, size)) if size else 0.0,
                 "utility_fed": float(device.utility(federated, given)) + money,
             }
         total = sum(row["b_fed"] for row in rows)

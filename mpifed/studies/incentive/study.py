@@ -12,7 +12,7 @@ import numpy as np
 from mpifed.cluster.watchdog import Watchdog
 from mpifed.cluster.world import World
 from mpifed.core.errors import InputError
-from mpifed.core.settings import FIELDS, parse_values, plain
+from mpifed.core.settings import FIELDS, flag, parse_values, plain
 from mpifed.data.loading import store_dataset
 from mpifed.data.store import Store
 from mpifed.results import folder as names
@@ -104,7 +104,9 @@ class IncentiveRank(TrainingRank):
         if folder and folder != "auto":
             seed = setup.checked_settings(self.given, self.kind).split_seed
             stored = names.read_manifest(Path(folder).expanduser())["incentive"]
-            own, examples = parse_values(stored["settings"], OWN) | own, stored["examples"]
+            before, examples = parse_values(stored["settings"], OWN), stored["examples"]
+            _check_resumable(before, own)
+            own = before | own
         else:
             settings = setup.checked_settings(self.given)
             train = Store.open(store_dataset(settings).folder).train
@@ -136,3 +138,13 @@ class IncentiveRank(TrainingRank):
             for row in rows if job.pins_clients else ():
                 if text := "".join(f"{row[key]:.18e}\n" for key in keys if key in row):
                     write_text(names.rank_log(job.folder, row["rank"], log), text)
+
+
+def _check_resumable(before: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+    for key in given.keys() - {"epochs", "server_share"}:
+        if given[key] != before[key]:
+            raise InputError(
+                f"the study had {flag(key)} {plain(before[key])}; a resume keeps that."
+            )
+    if given.get("epochs", before["epochs"]) < before["epochs"]:
+        raise InputError(f"a resume cannot lower --epochs from {before['epochs']}.")
