@@ -8,13 +8,14 @@ import time
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from support import USER_CODE, finished, own, process_of, python, start, wait
+from support import USER_CODE, own, process_of, python, start, wait
 
 import mpifed
 from mpifed.cli.main import main
 from mpifed.cluster.world import World
 from mpifed.core.errors import InputError, RunError, Stopped
 from mpifed.core.settings import parse_values
+from mpifed.runtime.ledger import Ledger
 from mpifed.runtime.rehearsal import Rehearsal
 from mpifed.studies.valuation import cache
 from mpifed.studies.valuation.options import ALL
@@ -33,10 +34,6 @@ JOB = {
 
 def valued(**given):
     return mpifed.load_run(ValuationRank(World(), parse_values(given, ALL)).run())
-
-
-def flags(**given):
-    return [f"--{key.replace('_', '-')}={value}" for key, value in given.items()]
 
 
 @pytest.fixture
@@ -138,8 +135,6 @@ def test_regression_with_an_empty_client_and_a_metric(value, tmp_path):
 
 
 def test_a_stop_in_the_run_and_one_among_the_coalitions(value, monkeypatch, tmp_path):
-    from mpifed.runtime.ledger import Ledger
-
     whole = value("per-round", results=tmp_path / "whole")
     for owner, name, number in ((Ledger, "commit", 1), (Rehearsal, "test", 11)):
         with monkeypatch.context() as patch, pytest.raises(Stopped) as stopped:
@@ -223,16 +218,23 @@ def test_a_resume_changes_nothing(exact, tmp_path):
 
 
 @pytest.mark.mpi
-def test_three_ranks_stopped_and_resumed_alone_match_one(value, tmp_path):
-    alone = value("tmc:orders=12", clients=6, local_steps=30, name="alone")
-    command = ["-m", "mpifed", "value", "--config", alone.path / "config.toml", "--name=three"]
-    job, folder = start(*command, ranks=3), tmp_path / "three-fashion-mnist-sample-3devices"
+def test_three_ranks_match_one_also_when_stopped_and_resumed(value, tmp_path):
+    replayed = value("gtg:skip=0", clients=5, utility="loss")
+    alone = value("tmc:orders=12", clients=6, local_steps=30)
+    commands = [  # in one job, since loading TensorFlow takes most of the time
+        ["value", f"--config={replayed.path}/config.toml", "--name=first", "--no-server-trains"],
+        ["value", f"--config={alone.path}/config.toml", "--name=second"],
+    ]
+    code = f"from mpifed.cli.main import main; exit(max(map(main, {commands})))"
+    job, folder = start("-c", code, ranks=3), tmp_path / "second-fashion-mnist-sample-3devices"
     while job.poll() is None and len(cache.read(folder)) < 9:
         time.sleep(0.01)
     process_of(job, 1).send_signal(signal.SIGTERM)
     done = wait(job)
     assert done.returncode == 75, done.stderr
-    assert done.stdout.splitlines()[-1] == str(folder)
+    first, second = done.stdout.splitlines()
+    assert mpifed.load_run(first).values.equals(replayed.values)
+    assert second == str(folder)
     assert mpifed.load_run(folder).info["status"] == "stopped"
     assert all(len(file.read_text().splitlines()) > 1 for file in folder.glob("utilities/*"))
     assert len(cache.read(folder)) < len(cache.read(alone.path))
@@ -241,11 +243,3 @@ def test_three_ranks_stopped_and_resumed_alone_match_one(value, tmp_path):
     assert cache.read(folder) == cache.read(alone.path)
     assert (folder / "values.csv").read_bytes() == (alone.path / "values.csv").read_bytes()
     assert resumed.info["weights_sha256"] == alone.info["weights_sha256"]
-
-
-@pytest.mark.mpi
-def test_updates_are_valued_alike_on_three_ranks(value, tmp_path):
-    job = JOB | {"method": "gtg:skip=0", "clients": 5, "utility": "loss", "results": tmp_path}
-    command = ["-m", "mpifed", "value", "--no-server-trains", *flags(**job)]
-    three = finished(python(*command, ranks=3))
-    assert three.values.equals(value(**job).values)
