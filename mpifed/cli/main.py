@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import mpifed
 from mpifed.cluster import launcher
 from mpifed.core.errors import InputError, MpifedError, suggest
+from mpifed.engine.startup import spare_optional_imports
 
 COMMANDS = {
     "train": "run federated training, alone or under mpirun",
@@ -27,6 +28,7 @@ COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     # BLAS is held at one thread anyway, and a pool for each rank can exhaust a shared node.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    spare_optional_imports()
     try:
         _dispatch(*(sys.argv[1:] if argv is None else argv))
     except MpifedError as error:

@@ -13,6 +13,7 @@ from mpifed.core.errors import InputError
 from mpifed.core.settings import Settings
 
 _CONCERNS_SHOWN = 6
+_MOST_THREADS_ON_A_GPU = 4  # they keep it fed with small kernels, and each holds a model there
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,9 @@ def place_ranks(grants: Sequence[Grant], settings: Settings) -> list[Place]:
             gpu_users[grant.host, gpu] += 1
         by_affinity = math.fsum(1 / core_users[grant.host, core] for core in grant.cores) + 1e-9
         share = min(by_affinity, grant.task_cpus, grant.host_cpus / host_users[grant.host])
-        by_default = 1 if gpu is not None else max(1, int(share / settings.op_threads))
+        by_default = max(1, int(share / settings.op_threads))
+        if gpu is not None:
+            by_default = min(by_default, _MOST_THREADS_ON_A_GPU)
         places.append(Place(rank, grant.host, gpu, settings.threads or by_default))
     return places
 

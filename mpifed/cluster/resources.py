@@ -1,5 +1,6 @@
 """What a rank may use: its host, cores and GPUs, found without loading TensorFlow."""
 
+import ctypes
 import functools
 import math
 import os
@@ -13,6 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,14 @@ def peak_rss_mb() -> float:
         )
     unit = 2**20 if sys.platform == "darwin" else 2**10
     return round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit, 1)
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse freed blocks. Every round frees the same ones, and new pages are slow."""
+    with suppress(OSError, AttributeError):  # another C library
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 128 << 20)
 
 
 def cgroup_cpus(

@@ -1,5 +1,6 @@
 """The ranks of a job and their collectives, which wait without spinning."""
 
+import math
 import os
 import pickle
 import threading
@@ -19,6 +20,7 @@ T = TypeVar("T")
 
 MAX_MESSAGE_BYTES = 1 << 28  # Open MPI counts elements in 32 bits
 _SLOW_BYTES_A_SECOND = 50e6
+_REDUCE_BYTES = 1 << 22  # MPI adds through scratch buffers, and large ones are slow to get
 _HEADER_BYTES = 4096  # most control messages fit, and so need one broadcast
 
 # Two threads of a rank use MPI, and MPI_THREAD_SERIALIZED lets in one at a time.
@@ -86,17 +88,17 @@ class World:
     def reduce_sum(self, array: np.ndarray) -> None:
         """Add all ranks' arrays into that of rank 0."""
         if self.size > 1:
-            for part in _parts(array):
+            for part in _parts(array, _REDUCE_BYTES):
                 ends = (self._mpi.IN_PLACE, part) if self.rank == 0 else (part, None)
                 self._transfer(self._comm.Ireduce, *ends, self._mpi.SUM, nbytes=part.nbytes)
 
     def gather(self, message: T) -> list[T]:
-        """Every rank's control message on rank 0; an empty list elsewhere."""
+        """Every rank's message on rank 0; an empty list elsewhere. Large ones want a barrier."""
         if self.size == 1:
             return [message]
         payload, is_root = pickle.dumps(message), self.rank == 0
         length, lengths = np.array([len(payload)]), np.zeros(self.size, np.int64)
-        self._transfer(self._comm.Igather, length, lengths if is_root else None)
+        self._complete(lambda: self._comm.Igather(length, lengths if is_root else None))
         joined = np.empty(lengths.sum(), np.uint8)
         self._transfer(
             self._comm.Igatherv,
@@ -236,7 +238,10 @@ class World:
         self._complete(lambda: begin(*arguments), eager_seconds, burst=32)
 
     def _complete(
-        self, begin: Callable[[], Any], eager_seconds: float = 1e-4, burst: int = 1
+        self,
+        begin: Callable[[], Any],
+        eager_seconds: float = 1e-4,
+        burst: int = 1,
     ) -> None:
         """Poll a nonblocking call, with naps between: a blocking one would keep a core busy."""
         with _mpi_lock:
@@ -249,7 +254,7 @@ class World:
             if (waited := time.perf_counter() - naps_from) < 0:
                 os.sched_yield()
             else:
-                time.sleep(min(waited / 100, 0.005))
+                time.sleep(min(waited / 50, 0.005))
 
 
 @contextmanager
@@ -263,6 +268,6 @@ def _briefly_locked() -> Iterator[bool]:
             _mpi_lock.release()
 
 
-def _parts(array: np.ndarray) -> list[np.ndarray]:
-    step = MAX_MESSAGE_BYTES // array.itemsize
+def _parts(array: np.ndarray, most_bytes: float = math.inf) -> list[np.ndarray]:
+    step = int(min(most_bytes, MAX_MESSAGE_BYTES)) // array.itemsize
     return [array[start : start + step] for start in range(0, len(array), step)]

@@ -2,7 +2,8 @@
 
 import difflib
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 
@@ -52,6 +53,17 @@ class ClientError(Exception):
     def __init__(self, client: int) -> None:
         super().__init__(f"client {client}")
         self.client = client
+
+
+@contextmanager
+def blaming_client(client: int) -> Iterator[None]:
+    """Name the client in whose work an exception arose."""
+    try:
+        yield
+    except ClientError:
+        raise
+    except Exception as error:
+        raise ClientError(client) from error
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -46,8 +46,14 @@ class Problem:
     class_weights: np.ndarray | None = None  # for the training loss of the first head
 
 
-@dataclass(frozen=True)
-class LocalWork:
+class Rows(NamedTuple):
+    """Examples that are stored rows as they stand, and so can be read for many clients at once."""
+
+    numbers: Callable[[int, int], np.ndarray]  # of the rows of steps [first, stop)
+    fetch: Callable[[np.ndarray], Batch]
+
+
+class LocalWork(NamedTuple):
     """One client's training in one round."""
 
     client: int
@@ -55,6 +61,7 @@ class LocalWork:
     seed: int  # for the model's own randomness, such as dropout
     batch_sizes: np.ndarray  # one a step
     read: Callable[[int, int], Batch]  # the examples of steps [first, stop), back to back
+    rows: Rows | None = None
     # To go on with an earlier optimiser: its state, or [] at first. Training refills the list.
     moments: list[np.ndarray] | None = None
 

@@ -165,6 +165,14 @@ class Settings:
         "machine", None, "clients that a rank trains at once (default: its cores)", free=True
     )
     op_threads: Threads = setting("machine", 1, "threads inside one operation; changes the bits")
+    precision: Literal["float32", "mixed"] = setting(
+        "machine", "float32", "mixed computes in float16 on a GPU, and in bfloat16 on cores"
+    )
+    deterministic: bool = setting(
+        "machine", True, "use only GPU kernels that repeat their bits; the others can be faster"
+    )
+    shortcuts: bool = setting("machine", True, "take the fast paths that a model's layers allow")
+    profile: bool = setting("machine", False, "show where a round's time goes", free=True)
     gpus: Literal["auto", "none"] | tuple[Whole, ...] = setting(
         "machine", "auto", "auto, none, or a list of ids such as 0,2", free=True
     )

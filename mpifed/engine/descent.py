@@ -22,7 +22,7 @@ class Descent:
     ) -> None:
         self._optimizer, self._rule = optimizer, rule
         self._trainable, self._statistics = list(trainable), statistics
-        self._is_plain_sgd = _is_plain_sgd(optimizer, trainable)
+        self._is_plain_sgd = is_plain_sgd(optimizer, trainable)
         if not self._is_plain_sgd:
             optimizer.build(self._trainable)
         self.variables = [] if self._is_plain_sgd else optimizer.variables
@@ -85,7 +85,7 @@ def _dense(gradient: Any, variable: keras.Variable) -> tf.Tensor:
     return tf.zeros(variable.shape) if gradient is None else tf.convert_to_tensor(gradient)
 
 
-def _is_plain_sgd(optimizer: Any, trainable: Sequence[keras.Variable]) -> bool:
+def is_plain_sgd(optimizer: Any, trainable: Sequence[keras.Variable]) -> bool:
     if type(optimizer) is not keras.optimizers.SGD:
         return False
     extras = any(value for key, value in optimizer.get_config().items() if key not in _NOT_EXTRAS)

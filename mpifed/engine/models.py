@@ -58,6 +58,17 @@ def seeded(seed: int) -> Iterator[None]:
         np.random.set_state(states[1])
 
 
+@contextmanager
+def computing_in(policy: str | None) -> Iterator[None]:
+    """Layers that are made meanwhile get this dtype policy."""
+    before = keras.config.dtype_policy()
+    keras.config.set_dtype_policy(policy or before)
+    try:
+        yield
+    finally:
+        keras.config.set_dtype_policy(before)
+
+
 def all_layers(model: keras.Model) -> Iterator[keras.Layer]:
     """The model and every layer inside it, at any depth."""
     return iter(model._flatten_layers())

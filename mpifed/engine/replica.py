@@ -3,7 +3,7 @@
 import functools
 import threading
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -11,11 +11,11 @@ import numpy as np
 import tensorflow as tf
 
 from mpifed.core.layout import Layout
-from mpifed.core.protocols import Batch, GradientRule
 from mpifed.core.trees import Tree, map_tree
 from mpifed.engine.descent import Descent
 from mpifed.engine.objective import Measured, Objective
 from mpifed.engine.randomness import RandomState, unkeyed_draws
+from mpifed.engine.recipe import Recipe
 from mpifed.engine.tape import Tape, TapeFormat
 
 _tracing = threading.Lock()  # tracing reroutes TensorFlow's random functions for all threads
@@ -28,12 +28,16 @@ class Replica:
         self,
         objective: Objective,
         optimizer: Any,
-        rule: GradientRule | None,
+        recipe: Recipe,
         layout: Layout,
         tape: TapeFormat,
-        sample: Batch,
     ) -> None:
-        self._objective, self._layout, self._format, self._sample = objective, layout, tape, sample
+        self._objective, self._layout, self._format, self._sample = (
+            objective,
+            layout,
+            tape,
+            recipe.problem.sample,
+        )
         weights = objective.model.weights
         self._shared = [weights[index] for index in layout.slices]
         self._sizes = [place.stop - place.start for place in layout.slices.values()]
@@ -41,22 +45,23 @@ class Replica:
         self.device = self._shared[0].value.device
         self._random = RandomState(objective.model)
         cut = self._trainables
-        self._descent = Descent(optimizer, self._shared[:cut], self._shared[cut:], rule)
+        self._descent = Descent(optimizer, self._shared[:cut], self._shared[cut:], recipe.rule)
         scratch = [w for w in weights if "float" not in w.dtype] + self._descent.variables
         self._fresh = [(variable, _initial_value(variable)) for variable in scratch]
         self._moment_forms = [tf.TensorSpec(variable.shape, variable.dtype) for variable in scratch]
         self._steppers: dict[tuple[bool, frozenset[str]], Any] = {}
         self._loops: dict[frozenset[str], Any] = {}
 
-        with _tracing, self._random.keyed():
-            test = tf.function(self._test, autograph=False)
-            self.test = test.get_concrete_function(tf.TensorSpec([layout.size]), *self._rows(None))
         if draws := unkeyed_draws(self.loop({})):
             warnings.warn(
                 f"the model draws from TensorFlow's global random state ({', '.join(draws)}), so "
                 "this run cannot be repeated bit for bit. Draw with keras.random instead.",
                 stacklevel=1,
             )
+
+    @functools.cached_property
+    def test(self) -> Any:
+        return self._trace(self._test, tf.TensorSpec([self._layout.size]), *self._rows(None))
 
     def loop(self, terms: Mapping[str, tf.Tensor]) -> Any:
         """`_play`, traced once for each set of terms, so that absent ones cost nothing."""
@@ -74,9 +79,9 @@ class Replica:
             )
             limits, lr = tf.TensorSpec([len(self._sizes)]), tf.TensorSpec([])
             forms = {name: tf.TensorSpec(term.shape) for name, term in terms.items()}
-            play = tf.function(self._play, autograph=False, jit_compile=padded)
-            with _tracing, self._random.keyed():
-                self._loops[key] = play.get_concrete_function(flat, flat, limits, lr, forms, tape)
+            self._loops[key] = self._trace(
+                self._play, flat, flat, limits, lr, forms, tape, xla=padded
+            )
         return self._loops[key]
 
     def stepper(self, training: bool, terms: Mapping[str, tf.Tensor]) -> Any:
@@ -92,9 +97,8 @@ class Replica:
                 number,
                 tf.TensorSpec([], tf.int32),
             )
-            single = tf.function(functools.partial(self._single, training), autograph=False)
-            with _tracing, self._random.keyed():
-                self._steppers[key] = single.get_concrete_function(*inputs, forms)
+            single = functools.partial(self._single, training)
+            self._steppers[key] = self._trace(single, *inputs, forms)
         return self._steppers[key]
 
     @functools.cached_property
@@ -105,8 +109,7 @@ class Replica:
             self._reset(self._unflatten(flat), seed, moments)
 
         forms = tf.TensorSpec([self._layout.size]), tf.TensorSpec([], tf.int32), self._moment_forms
-        with _tracing:
-            return tf.function(reset, autograph=False).get_concrete_function(*forms)
+        return self._trace(reset, *forms)
 
     def moments(self) -> list[np.ndarray]:
         return [np.asarray(variable.numpy()) for variable, _ in self._fresh]
@@ -117,6 +120,12 @@ class Replica:
     def flat_weights(self) -> np.ndarray:
         """The weights of the client trained last."""
         return self._flatten([variable.value for variable in self._shared]).numpy()
+
+    def _trace(self, function: Callable[..., Any], *forms: Any, xla: bool = False) -> Any:
+        with _tracing, self._random.keyed():
+            return tf.function(function, autograph=False, jit_compile=xla).get_concrete_function(
+                *forms
+            )
 
     def _play(
         self,

@@ -4,10 +4,20 @@ import os
 import sys
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from mpifed.core.errors import InputError
+
+_spared: list[str] = []
+
+
+def spare_optional_imports() -> None:
+    """For a process of our own: Keras imports these if it finds them, for wrappers and plots.
+
+    That takes a third of its start and 160 MiB on every worker. They can still be imported later.
+    """
+    _spared[:] = ["pandas", "sklearn", "scipy", "matplotlib"]
 
 
 def set_environment() -> None:
@@ -21,9 +31,11 @@ def set_environment() -> None:
     os.environ.setdefault("TF_OVERRIDE_GLOBAL_THREADPOOL", "1")
 
 
-def load_tensorflow(threads: int, op_threads: int, gpu: str | None) -> None:
+def load_tensorflow(
+    threads: int, op_threads: int, gpu: str | None, deterministic: bool = True
+) -> None:
     set_environment()
-    with _muted():
+    with _muted(), _hiding(_spared):
         import keras
         import tensorflow as tf
 
@@ -51,7 +63,7 @@ def load_tensorflow(threads: int, op_threads: int, gpu: str | None) -> None:
         tf.config.set_logical_device_configuration(cpu, copies)
         for device in gpus:
             tf.config.experimental.set_memory_growth(device, True)
-    if gpus:
+    if gpus and deterministic:
         tf.config.experimental.enable_op_determinism()
 
 
@@ -64,6 +76,17 @@ def try_device() -> str:
         tf.debugging.assert_equal(tf.ones((8, 8)) @ tf.ones((8, 8)), 8.0)
     details = tf.config.experimental.get_device_details(gpus[0]) if gpus else {"device_name": "CPU"}
     return f"version {tf.__version__} computes on {details.get('device_name', 'a GPU')}"
+
+
+@contextmanager
+def _hiding(packages: Sequence[str]) -> Iterator[None]:
+    hidden = [name for name in packages if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        for name in hidden:
+            del sys.modules[name]
 
 
 @contextmanager

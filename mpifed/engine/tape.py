@@ -66,23 +66,22 @@ class TapeFormat:
         if shared:
             yield shared
 
-    def pack(self, stretches: Sequence[Stretch], batches: Sequence[Batch]) -> Tape:
+    def pack(self, stretches: Sequence[Stretch], batch: Batch) -> Tape:
         sizes = np.concatenate([s.work.batch_sizes[s.first : s.stop] for s in stretches])
-        rows = self.steps * self.batch_size if self.padded else int(sizes.sum())
 
-        def join(*parts: np.ndarray) -> np.ndarray:
-            joined = np.empty((rows, *parts[0].shape[1:]), parts[0].dtype)
-            np.concatenate(parts, out=joined[: sizes.sum()])  # no step reads past these rows
-            return joined
+        def filled(array: np.ndarray) -> np.ndarray:
+            longer = np.empty((self.steps * self.batch_size, *array.shape[1:]), array.dtype)
+            longer[: len(array)] = array  # no step reads past these rows
+            return longer
 
         def column(values: Sequence[float] | np.ndarray, dtype: type) -> np.ndarray:
-            filled: np.ndarray = np.zeros(self.steps + 1, dtype)
-            filled[: len(values)] = values
-            return filled
+            longer: np.ndarray = np.zeros(self.steps + 1, dtype)
+            longer[: len(values)] = values
+            return longer
 
         return Tape(
-            x=map_tree(join, *(batch.x for batch in batches)),
-            y=map_tree(join, *(batch.y for batch in batches)),
+            x=map_tree(filled, batch.x) if self.padded else batch.x,
+            y=map_tree(filled, batch.y) if self.padded else batch.y,
             row_bounds=column(np.cumsum([0, *sizes]), np.int32),
             step_bounds=column(np.cumsum([0, *(s.stop - s.first for s in stretches)]), np.int32),
             seeds=column([s.work.seed for s in stretches], np.int32),

@@ -6,8 +6,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import keras
@@ -18,20 +17,22 @@ from mpifed.core.errors import ClientError, InputError
 from mpifed.core.layout import Weights
 from mpifed.core.protocols import (
     Batch,
-    GradientRule,
     LocalResult,
     LocalWork,
-    Problem,
     Pull,
     Scores,
     Stepped,
 )
-from mpifed.core.specs import Spec
 from mpifed.core.user_code import blame
 from mpifed.engine import models
+from mpifed.engine.dense.recognition import network_of
+from mpifed.engine.dense.training import DenseTraining
+from mpifed.engine.descent import is_plain_sgd
 from mpifed.engine.objective import Objective
 from mpifed.engine.optimizers import make_optimizer
+from mpifed.engine.recipe import Recipe
 from mpifed.engine.replica import Replica
+from mpifed.engine.residence import Reader, fits_device
 from mpifed.engine.tape import Stretch, TapeFormat
 
 # Under these layers an example's loss does not depend on the rest of its batch, so a batch can
@@ -44,20 +45,6 @@ _XLA_LAYERS = {
     ).split()
 }
 _MAX_PADDED_BATCH = 256  # beyond it, padding a short batch costs more than XLA saves
-
-
-@dataclass(frozen=True)
-class Recipe:
-    model: Spec
-    optimizer: Spec
-    problem: Problem
-    batch_size: int  # the largest that will come
-    seed: int
-    lr: float
-    rule: GradientRule | None = None
-    on_gpu: bool = False
-    replicas: int = 1
-    weights_file: Path | None = None
 
 
 class KerasTrainer:
@@ -73,8 +60,16 @@ class KerasTrainer:
         self._as_built = None if recipe.model.is_built_in else model.get_weights()
         if recipe.weights_file:
             models.load_weights_file(model, recipe.weights_file)
-        padded = recipe.batch_size <= _MAX_PADDED_BATCH and _suits_xla(self._first)
+        # On a GPU, XLA's loops would ask the host after every step whether to go on.
+        padded = recipe.shortcuts and not recipe.on_gpu and recipe.batch_size <= _MAX_PADDED_BATCH
+        padded = padded and _suits_xla(self._first)
         self._format = TapeFormat.fitting(recipe.problem.sample, recipe.batch_size, padded)
+        self._network = None
+        if recipe.shortcuts and not recipe.on_gpu:
+            self._network = network_of(model, self._layout, recipe.problem)
+        is_resident = recipe.on_gpu and fits_device(recipe.problem, recipe.rows)
+        self._reader = Reader(recipe.rows * is_resident, self._devices[0].name)
+        self._replicating, self._has_replicas = threading.Lock(), False
         self._idle: queue.LifoQueue[Replica] = queue.LifoQueue()
         self._zeros = tf.zeros(self._layout.size)
         self._on_device: tuple[np.ndarray | None, tf.Tensor] = (None, self._zeros)
@@ -84,28 +79,12 @@ class KerasTrainer:
         return Weights.from_arrays(self._layout, self._first.model.get_weights())
 
     def load(self, weights: Weights) -> None:
-        recipe, self._frozen = self._recipe, weights.frozen
-        first_weights = {id(weight) for weight in self._first.model.weights}
-        for index in range(recipe.replicas):
-            objective = self._build(index) if index else self._first
-            if index and any(id(weight) in first_weights for weight in objective.model.weights):
-                warnings.warn(
-                    "the model's layers exist only once, so a rank trains one client at a time. "
-                    "To use its threads, give a function that makes all of them anew.",
-                    stacklevel=1,
-                )
-                return
-            with tf.device(objective.model.weights[0].value.device):
-                models.set_weights(objective.model, weights.arrays())
-                is_half = objective.model.dtype_policy.name == "mixed_float16"
-                optimizer = make_optimizer(recipe.optimizer, recipe.lr, scales_loss=is_half)
-                with blame(f"compiling the model {recipe.model}"):
-                    sample = recipe.problem.sample
-                    self._idle.put(
-                        Replica(
-                            objective, optimizer, recipe.rule, self._layout, self._format, sample
-                        )
-                    )
+        recipe, model = self._recipe, self._first.model
+        self._loaded = weights
+        optimizer = self._optimizer(model)
+        self._is_dense_sgd = is_plain_sgd(optimizer, model.trainable_weights) and not recipe.rule
+        if not (self._network and self._is_dense_sgd):
+            self._replicate()
 
     def close(self) -> None:
         if self._as_built:
@@ -120,6 +99,8 @@ class KerasTrainer:
         pull: Pull,
         on_trained: Callable[[int, np.ndarray], None] | None = None,
     ) -> tuple[np.ndarray, list[LocalResult]]:
+        if self._network and self._is_dense_sgd:
+            return DenseTraining(self._network, start, lr, limits, pull).run(block, on_trained)
         origin, total = self._tensor(start), self._zeros
         constants = tf.constant(limits, tf.float32), tf.constant(lr, tf.float32), _terms(pull)
         results: list[LocalResult] = []
@@ -163,18 +144,51 @@ class KerasTrainer:
         return Stepped(np.asarray(after), moments, Scores(*scores.numpy().tolist()).loss)
 
     def evaluate(self, flat: np.ndarray, batch: Batch) -> tuple[Scores, np.ndarray]:
+        if self._network:
+            return self._network.evaluate(flat, batch)
         with self._replica() as replica:
             scores, predictions = replica.test(self._tensor(flat), *batch)
             return Scores(*scores.numpy().tolist()), np.asarray(predictions)
 
     def save(self, flat: np.ndarray, path: str) -> None:
         model = self._first.model
-        models.set_weights(model, Weights(self._layout, flat, self._frozen).arrays())
+        models.set_weights(model, replace(self._loaded, flat=flat).arrays())
         model.save(path)
+
+    def _replicate(self) -> None:
+        """Trace the model, once for each thread."""
+        recipe = self._recipe
+        first_weights = {id(weight) for weight in self._first.model.weights}
+        self._has_replicas = True
+        for index in range(recipe.replicas):
+            objective = self._build(index) if index else self._first
+            model = objective.model
+            if index and any(id(weight) in first_weights for weight in model.weights):
+                warnings.warn(
+                    "the model's layers exist only once, so a rank trains one client at a time. "
+                    "To use its threads, give a function that makes all of them anew.",
+                    stacklevel=1,
+                )
+                return
+            with tf.device(model.weights[0].value.device):
+                models.set_weights(model, self._loaded.arrays())
+                optimizer = self._optimizer(model)
+                with blame(f"compiling the model {recipe.model}"):
+                    self._idle.put(
+                        Replica(objective, optimizer, recipe, self._layout, self._format)
+                    )
+
+    def _optimizer(self, model: keras.Model) -> Any:
+        is_half = model.dtype_policy.name == "mixed_float16"
+        return make_optimizer(self._recipe.optimizer, self._recipe.lr, scales_loss=is_half)
 
     def _build(self, index: int) -> Objective:
         recipe, problem = self._recipe, self._recipe.problem
-        with tf.device(self._devices[index % len(self._devices)]), models.seeded(recipe.seed):
+        with (
+            tf.device(self._devices[index % len(self._devices)]),
+            models.seeded(recipe.seed),
+            models.computing_in(recipe.policy),
+        ):
             model = models.build_model(recipe.model, problem)
             try:
                 with blame("running it"):
@@ -186,9 +200,11 @@ class KerasTrainer:
         self, replica: Replica, stretches: list[Stretch], *inputs: Any
     ) -> tuple[tf.Tensor, np.ndarray]:
         try:
-            tape = self._format.pack(stretches, [s.work.read(s.first, s.stop) for s in stretches])
+            tape = self._format.pack(stretches, self._reader.read(stretches))
             total, rows = replica.loop(inputs[-1])(*inputs, tape)
             return total, rows.numpy()
+        except ClientError:
+            raise
         except Exception as error:
             if len(stretches) > 1:  # find the client that is to blame
                 for stretch in stretches:
@@ -204,6 +220,9 @@ class KerasTrainer:
 
     @contextmanager
     def _replica(self) -> Iterator[Replica]:
+        with self._replicating:
+            if not self._has_replicas:  # the dense shortcut takes no single steps
+                self._replicate()
         replica = self._idle.get()
         try:
             with tf.device(replica.device):

@@ -23,6 +23,7 @@ EDGES = "edges.csv"
 COHORTS = "cohorts.csv"
 HISTOGRAMS = "histograms.csv"
 BY_ROUND = (ROUNDS, CLIENT_EVAL, EDGES, COHORTS, HISTOGRAMS)  # each row begins with its round
+PROFILE = "profile.csv"
 VALUES = "values.csv"
 DEVICES = "devices.csv"
 COEFFICIENTS = "coefficients.csv"

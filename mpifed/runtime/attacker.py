@@ -1,6 +1,5 @@
 """A client that attacks, as an attack meets it."""
 
-import dataclasses
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
@@ -127,7 +126,7 @@ def _poisoned(work: LocalWork, poison: Poison) -> LocalWork:
         places = map(slice, bounds[:-1], bounds[1:])
         return Batch.joined([spoil(Batch(take(x, rows), take(y, rows))) for rows in places])
 
-    return dataclasses.replace(work, read=read)
+    return work._replace(read=read, rows=None)
 
 
 def _like(values: np.ndarray, clean: np.ndarray) -> np.ndarray:

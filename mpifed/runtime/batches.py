@@ -3,12 +3,13 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from mpifed.core.protocols import Batch, LocalWork
+from mpifed.core.protocols import Batch, LocalWork, Rows
 from mpifed.core.settings import Settings
-from mpifed.core.streams import stream
+from mpifed.core.streams import permutation, small_seed, stream
 from mpifed.core.trees import row_count, take
 from mpifed.data.federation import Federation
 
@@ -41,6 +42,7 @@ class Batcher:
     settings: Settings
     data: Federation
     before_read: Callable[[], None] = lambda: None  # may raise, to give the round up
+    timed: Callable[[Any], Any] = lambda function: function  # wraps each that reads
 
     def work(
         self,
@@ -63,17 +65,23 @@ class Batcher:
         )
         if settings.local_steps and not epochs:
             steps_before, steps = stretch_of(settings.local_steps, settings.epoch_steps, turn)
-            sizes, before = np.full(steps, full), steps_before * full
+            cuts, before = _cuts(steps * full, full, 1), steps_before * full
         else:
-            sizes = np.minimum(full, np.arange(size, 0, -full))
-            sizes = np.tile(sizes, epochs or settings.epochs or 1)
-            before = (turn - 1) * int(sizes.sum())
+            epochs = epochs or settings.epochs or 1
+            cuts, before = _cuts(size, full, epochs), (turn - 1) * epochs * size
 
         def fetch(positions: np.ndarray, first: int) -> Batch:
+            if not extra:
+                return self.data.train_batch(client, positions, turn, first)
             batch = self.data.train_batch(client, np.minimum(positions, own - 1), turn, first)
-            return _with_extra(batch, extra, positions - own) if extra else batch
+            return _with_extra(batch, extra, positions - own)
 
-        return self._series(client, share, turn, size, before, sizes, fetch)
+        positions = self._series(client, size, before, cuts[1])
+        rows = None
+        if not extra and not settings.augment:
+            shard = self.data.split.rows_of(client)
+            rows = Rows(lambda *steps: shard[positions(*steps)[0]], self._fetch)
+        return self._work(client, share, turn, cuts[0], lambda *s: fetch(*positions(*s)), rows)
 
     def root_work(self, turn: int, rows: int, steps: int) -> LocalWork:
         """The server's own training, on clean rows that are drawn once for the run."""
@@ -81,37 +89,58 @@ class Batcher:
         root = stream(settings.seed, "root").choice(every_row, min(rows, len(every_row)), False)
         full = min(len(root), int(batch_sizes(settings, self.data.sizes).max()))
 
-        def fetch(positions: np.ndarray, _: int) -> Batch:
-            return self.data.clean_batch(root[positions])
+        client, (sizes, bounds) = len(self.data.sizes), _cuts(steps * full, full, 1)
+        positions = self._series(client, len(root), (turn - 1) * steps * full, bounds)
 
-        before, sizes = (turn - 1) * steps * full, np.full(steps, full)
-        return self._series(len(self.data.sizes), 1.0, turn, len(root), before, sizes, fetch)
+        def read(first: int, stop: int) -> Batch:
+            return self.data.clean_batch(root[positions(first, stop)[0]])
 
-    def _series(
+        return self._work(client, 1.0, turn, sizes, read, None)
+
+    @functools.cached_property
+    def _fetch(self) -> Callable[[np.ndarray], Batch]:
+        return self.timed(functools.partial(self.data.batch, "train"))
+
+    def _work(
         self,
         client: int,
         share: float,
         turn: int,
-        size: int,
-        before: int,  # the examples read in earlier turns
         sizes: np.ndarray,
-        fetch: Callable[[np.ndarray, int], Batch],
+        read: Callable[[int, int], Batch],
+        rows: Rows | None,
     ) -> LocalWork:
-        bounds = before + np.concatenate([[0], np.cumsum(sizes)])
+        seed = small_seed(self.settings.seed, "model", turn, client)
+        return LocalWork(client, share, seed, sizes, self.timed(read), rows)
 
-        @functools.lru_cache(maxsize=1)
+    def _series(
+        self, client: int, size: int, before: int, bounds: list[int]
+    ) -> Callable[[int, int], tuple[np.ndarray, int]]:
+        """For some steps: their positions in the shard, and how many were read before them."""
+        latest: dict[int, np.ndarray] = {}
+
         def shuffled(index: int) -> np.ndarray:
-            return stream(self.settings.seed, "shuffle", client, index).permutation(size)
+            if index not in latest:
+                latest.clear()
+                latest[index] = permutation(size, self.settings.seed, "shuffle", client, index)
+            return latest[index]
 
-        def read(first_step: int, stop_step: int) -> Batch:
+        def positions(first_step: int, stop_step: int) -> tuple[np.ndarray, int]:
             self.before_read()
-            first, stop = int(bounds[first_step]), int(bounds[stop_step])
+            first, stop = before + bounds[first_step], before + bounds[stop_step]
             passes = range(first // size, (stop - 1) // size + 1)
             parts = [shuffled(i)[max(first - i * size, 0) : stop - i * size] for i in passes]
-            return fetch(np.concatenate(parts), first)
+            return np.concatenate(parts), first
 
-        seed = int(stream(self.settings.seed, "model", turn, client).integers(2**30))
-        return LocalWork(client, share, seed, sizes, read)
+        return positions
+
+
+@functools.lru_cache(maxsize=256)
+def _cuts(examples: int, full: int, passes: int) -> tuple[np.ndarray, list[int]]:
+    """The sizes of the batches in so many passes, and the examples before each."""
+    sizes = np.tile(np.minimum(full, np.arange(examples, 0, -full)), passes)
+    sizes.flags.writeable = False
+    return sizes, [0, *np.cumsum(sizes).tolist()]
 
 
 def _with_extra(batch: Batch, extra: Batch, rows: np.ndarray) -> Batch:

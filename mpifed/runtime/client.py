@@ -1,6 +1,5 @@
 """A client, as an algorithm's `client_update` meets it, and the models that a client keeps."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -48,7 +47,7 @@ class LocalClient:
         self.settings, self.shared = job.settings, shared
         self.kept = {key: value for key, value in state.items() if key.startswith(".")}
         self.state = {key: value for key, value in state.items() if key not in self.kept}
-        self._job, self.work, self._fixed = job, dataclasses.replace(work, share=1.0), fixed
+        self._job, self.work, self._fixed = job, work._replace(share=1.0), fixed
         self._first, self._cut = first, job.start.layout.count("trainable")
         if PRIVATE in state:
             start = start.copy()
@@ -115,7 +114,7 @@ class LocalClient:
         work, prefix = self.work, f".optimizer{model} "
         if self.settings.keep_optimizer:
             keys = sorted(key for key in self.kept if key.startswith(prefix))
-            work = dataclasses.replace(work, moments=[self.kept[key] for key in keys])
+            work = work._replace(moments=[self.kept[key] for key in keys])
         delta, [result] = self._job.trainer.train(flat, [work], self.lr, self._fixed.limits, pull)
         if work.moments and not result.diverged:
             self.kept |= {f"{prefix}{i:05d}": moment for i, moment in enumerate(work.moments)}

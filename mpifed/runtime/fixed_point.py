@@ -49,7 +49,7 @@ class FixedPoint:
         total, values = total.reshape(-1), values.reshape(-1)
         for part, exponent in self._chunks(name, len(total)):
             units = values[part] * np.float32(share * 2.0 ** (_FRACTION_BITS - exponent))
-            total[part] += np.rint(units, out=units).astype(np.int64)
+            np.add(total[part], units, out=total[part], dtype=np.int64, casting="unsafe")
 
     def decode(self, total: np.ndarray, name: str = "delta", factor: float = 1) -> np.ndarray:
         values, units = np.empty(total.size, np.float32), total.reshape(-1)

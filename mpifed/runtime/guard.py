@@ -9,7 +9,7 @@ from typing import Any
 
 from threadpoolctl import threadpool_limits
 
-from mpifed.cluster import signals, slurm
+from mpifed.cluster import resources, signals, slurm
 from mpifed.cluster.placement import keeping_gpu_grant
 from mpifed.cluster.watchdog import Failure, Watchdog
 from mpifed.cluster.world import World
@@ -75,6 +75,7 @@ class GuardedRank:
             stack.callback(watchdog.close)
             if is_command:
                 signals.kill_in(0)  # the watchdog has taken over
+                resources.keep_freed_memory()
             try:
                 finish = self.take_part(watchdog, stack)
             except Abandoned:

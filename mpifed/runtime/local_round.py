@@ -3,11 +3,15 @@
 import math
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import ParamSpec, TypeVar
 
 import numpy as np
 
-from mpifed.core.errors import Abandoned, ClientError
+from mpifed.core.errors import blaming_client
 from mpifed.core.protocols import ClientReport, LocalResult, LocalWork, Pull
 from mpifed.results import folder as names
 from mpifed.results import weight_files
@@ -19,6 +23,10 @@ from mpifed.runtime.evaluation import ClientScore
 from mpifed.runtime.fixed_point import FixedPoint
 from mpifed.runtime.job import Job
 from mpifed.runtime.orders import Arrays, SumKey, Train, TrainReport, check_alike
+from mpifed.runtime.stopwatch import Phase
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _UNTRAINED = LocalResult(math.nan, math.nan, math.nan, 0.0, False)
 
@@ -36,7 +44,7 @@ class LocalRound:
         test: Callable[[int, str, np.ndarray], list[ClientScore]],
     ) -> None:
         self._job, self._order, self._arrays = job, order, arrays
-        self._batcher, self._test = batcher, test
+        self._batcher, self._test = replace(batcher, timed=partial(self._timed, "reading")), test
         self._fixed = FixedPoint(job.start.layout, order.exponents)
         self._tray = Tray(parcel, job.folder, f"round-{order.number:05d}-step{order.step}")
         self._shared = {
@@ -46,8 +54,10 @@ class LocalRound:
             array.flags.writeable = False  # all this rank's clients see the same one
         self._group_sizes = np.bincount(order.plan.groups)
         self._lock, self._testing = threading.Lock(), threading.local()
+        self._timing = threading.Lock()
         self.report = TrainReport(states=self._tray.changed)
         self.sums: dict[SumKey, np.ndarray] = {}
+        self.seconds: dict[Phase, float] = defaultdict(float)  # of the blocks, apart from training
         self.rows: dict[int, np.ndarray] = {}  # the updates to gather, by place in the cohort
 
     def train_block(self, block: slice) -> None:
@@ -98,7 +108,7 @@ class LocalRound:
 
     def _train_one(self, group: int, place: int, work: LocalWork) -> LocalResult:
         start, order = self._arrays[f"start {group}"], self._order
-        try:
+        with blaming_client(work.client):
             client = LocalClient(
                 self._job,
                 work,
@@ -115,10 +125,6 @@ class LocalRound:
             elif (result := self._send(group, place, client, work.share)).diverged:
                 return result  # its state stays as it was
             self._tray.put(work.client, client.kept | client.state)
-        except (Abandoned, ClientError):
-            raise
-        except Exception as error:
-            raise ClientError(work.client) from error
         return result
 
     def _send(self, group: int, place: int, client: LocalClient, share: float) -> LocalResult:
@@ -153,7 +159,7 @@ class LocalRound:
                 self.sums[group, name] = np.zeros(values.shape, np.int64)
                 self.report.shapes[group, name] = values.shape
             check_alike(name, self.sums[group, name].shape, values.shape)
-            self._fixed.add(self.sums[group, name], values, name, share)
+            self._timed("summing", self._fixed.add)(self.sums[group, name], values, name, share)
 
     def _look_at(self, place: int, trained: np.ndarray, update: np.ndarray) -> None:
         job, client = self._job, int(self._order.plan.cohort[place])
@@ -164,6 +170,17 @@ class LocalRound:
                 save_update(job, self._order.number, client, update)
         if job.settings.eval_clients:
             self._score(client, "trained", trained)
+
+    def _timed(self, phase: Phase, function: Callable[P, T]) -> Callable[P, T]:
+        def call(*arguments: P.args, **keywords: P.kwargs) -> T:
+            began = time.perf_counter()
+            result = function(*arguments, **keywords)
+            took = time.perf_counter() - began
+            with self._timing:
+                self.seconds[phase] += took
+            return result
+
+        return call
 
     def _score(self, client: int, model: str, flat: np.ndarray) -> None:
         began = time.perf_counter()

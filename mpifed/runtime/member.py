@@ -30,7 +30,7 @@ from mpifed.runtime.orders import (
     shapes_of_sums,
     train_scores,
 )
-from mpifed.runtime.stopwatch import Stopwatch
+from mpifed.runtime.stopwatch import Phase, Stopwatch
 from mpifed.runtime.worker import Worker
 
 T = TypeVar("T")
@@ -44,12 +44,12 @@ class Member:
         self.round = job.rounds_done + 1
         self._job, self._world = job, job.world
         self._arrays: Arrays = {"global": job.start.flat}
-        self._parcel = Parcel({}, 0)
+        self._parcel, self._has_parcels = Parcel({}, 0), False
         self._worker = Worker(job, job.trainer, stopping) if job.trainer else None
         self._recorder = recorder
         self._trained: dict[str, list[ClientReport]] = {"fed": [], "local": []}
         self._alone_accuracies: list[float] = []
-        self._watch = Stopwatch()
+        self.watch = Stopwatch()
 
     def announce(
         self, order: Order, arrays: Arrays | None = None, parcels: list[Parcel] | None = None
@@ -58,13 +58,13 @@ class Member:
         arrays = self._arrays if arrays is None else arrays
         known = {id(array): name for name, array in self._arrays.items()}
         forms = {name: known.get(id(a)) or (a.shape, a.dtype.str) for name, a in arrays.items()}
-        with self._watch.during("comm"):
+        with self.watch.during("comm"):
             self._world.broadcast((order, forms, parcels is not None))
             for array in arrays.values():
                 if id(array) not in known:
                     self._world.broadcast_array(np.ascontiguousarray(array))
             self._parcel = Parcel({}, 0) if parcels is None else self._world.scatter(parcels)
-        self._arrays = arrays
+        self._arrays, self._has_parcels = arrays, parcels is not None
 
     def follow(self) -> Finish:
         """On the other ranks: carry out orders up to the last, which is returned."""
@@ -94,38 +94,44 @@ class Member:
             nonlocal sums, rows
             share = worker.train(order, self._arrays, self._parcel)
             sums, rows = share.sums, share.rows
+            for phase, seconds in () if order.alone else share.seconds.items():
+                self.watch.move(seconds, "training", phase)
             return share.report
 
-        with self._watch.during("local" if order.alone else "comp"):
-            report = self._work(train_here, TrainReport())
+        report = self._work("baseline" if order.alone else "training", train_here, TrainReport())
         clients = report.clients if report else []
-        if self._recorder:
-            self._trained["local" if order.alone else "fed"] += clients
-        if self._recorder and not order.alone:
-            self._recorder.add_clients({"round": order.number, **c._asdict()} for c in clients)
-        reports, width = self._gather(report), self._job.start.layout.size
-        with self._watch.during("comm"):
-            for key, shape in self._world.broadcast(shapes_of_sums(reports)):
+        reports, width = self._gather(report, self._has_parcels), self._job.start.layout.size
+        with self.watch.during("wait"):
+            shapes = self._world.broadcast(shapes_of_sums(reports))
+        with self.watch.during("comm"):
+            for key, shape in shapes:
                 self._world.reduce_sum(sums.setdefault(key, np.zeros(shape, np.int64)).reshape(-1))
             nothing = list[int](), np.empty((0, width), np.float32)
             places, table = self._world.gather_rows(rows, width) if order.shown else nothing
+        # Only now, while the server takes its step.
+        if self._recorder:
+            self._trained["local" if order.alone else "fed"] += clients
+        if self._recorder and not order.alone:
+            with self.watch.during("recording"):
+                self._recorder.add_clients({"round": order.number, **c._asdict()} for c in clients)
         return Harvest(sums, _all_done(reports), places, table)
 
     def train_root(self, order: TrainRoot) -> np.ndarray:
         """The first worker trains for the server. Gives a table with the update as its row."""
         job, rows = self._job, dict[int, np.ndarray]()
-        with self._watch.during("comp"):
-            if job.world.rank == min(job.threads):
-                flat = self._arrays["global"]
-                rows = self._work(lambda worker: {0: worker.train_root(order, flat)}, rows) or {}
-        self._gather(None)
-        with self._watch.during("comm"):
+        if job.world.rank == min(job.threads):
+            flat = self._arrays["global"]
+            rows = self._work("training", lambda w: {0: w.train_root(order, flat)}, rows) or {}
+        with self.watch.during("wait"):
+            self._world.barrier()
+        with self.watch.during("comm"):
             return self._world.gather_rows(rows, job.start.layout.size)[1]
 
     def evaluate(self, order: Evaluate) -> list[Tested]:
         """The result of each piece."""
         flat, nothing = self._arrays["global"], dict[int, Tested]()
-        parts = _all_done(self._gather(self._work(lambda w: w.evaluate(order, flat), nothing)))
+        own = self._work("testing", lambda worker: worker.evaluate(order, flat), nothing)
+        parts = _all_done(self._gather(own, is_large=bool(self._job.settings.metrics)))
         by_index = {index: result for part in parts for index, result in part.items()}
         return [by_index[index] for index in sorted(by_index)]
 
@@ -138,14 +144,16 @@ class Member:
 
     def evaluate_clients(self, order: EvaluateClients) -> list[ClientScore]:
         nothing: list[ClientScore] = []
-        own = self._work(lambda w: w.evaluate_clients(order, self._arrays, self._parcel), nothing)
+        own = self._work(
+            "testing", lambda w: w.evaluate_clients(order, self._arrays, self._parcel), nothing
+        )
         self._alone_accuracies += [
             s.value for s in own or () if s[1:4] == ("alone", "test", "accuracy")
         ]
         return sorted(score for part in _all_done(self._gather(own)) for score in part)
 
     def end_round(self, order: EndRound) -> None:
-        values = self._watch.lap() | {"fed-epoch-acc-top1": order.test_accuracy}
+        values = self.watch.lap() | {"fed-epoch-acc-top1": order.test_accuracy}
         for phase, clients in self._trained.items():
             scores = train_scores(clients)
             values |= {
@@ -157,9 +165,8 @@ class Member:
             values["local-epoch-acc-top1"] = float(np.mean(self._alone_accuracies))
             self._alone_accuracies.clear()
         if self._recorder:
-            self._recorder.add_round(values)
-        with self._watch.during("wait"):
-            self._world.barrier()  # a round counts once every rank has logged it
+            with self.watch.during("recording"):
+                self._recorder.add_round(values)
         self.round += 1
 
     def save_model(self, order: SaveModel) -> list[str | None]:
@@ -175,38 +182,42 @@ class Member:
                 note = f"{order.file} was not written ({one_line(error)}). The weights are kept."
         return self._gather(note)
 
-    def finish(self) -> list[float]:
-        """Each rank's peak memory."""
-        return self._gather(peak_rss_mb())
+    def finish(self) -> list[tuple[float, dict[Phase, float]]]:
+        """Each rank's peak memory, and its times."""
+        return self._gather((peak_rss_mb(), self.watch.means()))
 
     def close(self) -> None:
         if self._worker:
             self._worker.close()
 
     def _receive(self) -> Order:
-        with self._watch.during("wait"):
-            order, forms, has_parcels = self._world.broadcast()
-        with self._watch.during("comm"):
+        with self.watch.during("wait"):
+            order, forms, self._has_parcels = self._world.broadcast()
+        with self.watch.during("comm"):
             arrays = {}
             for name, form in forms.items():
                 arrays[name] = self._arrays[form] if isinstance(form, str) else np.empty(*form)
                 if not isinstance(form, str):
                     self._world.broadcast_array(arrays[name])
             self._arrays = arrays
-            self._parcel = self._world.scatter([]) if has_parcels else Parcel({}, 0)
+            self._parcel = self._world.scatter([]) if self._has_parcels else Parcel({}, 0)
         return order
 
-    def _work(self, task: Callable[[Worker], T], when_idle: T) -> T | None:
+    def _work(self, phase: Phase, task: Callable[[Worker], T], when_idle: T) -> T | None:
         """This rank's share of a step, or None if it gave that up for a stop."""
         try:
-            return task(self._worker) if self._worker else when_idle
+            with self.watch.during(phase):
+                return task(self._worker) if self._worker else when_idle
         except Abandoned:
             return None
 
-    def _gather(self, report: T) -> list[T]:
-        with self._watch.during("wait"):
+    def _gather(self, report: T, is_large: bool = False) -> list[T]:
+        """A small report is sent off at once; a large one moves fast only if all ranks poll."""
+        with self.watch.during("wait"):
+            if not is_large:
+                return self._world.gather(report)
             self._world.barrier()
-        with self._watch.during("comm"):
+        with self.watch.during("comm"):
             return self._world.gather(report)
 
 

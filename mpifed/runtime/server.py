@@ -19,6 +19,7 @@ from mpifed.runtime.ledger import Ledger, Outcome
 from mpifed.runtime.member import Member
 from mpifed.runtime.orders import EndRound, Evaluate, Finish, SaveModel
 from mpifed.runtime.plan import cohort_size
+from mpifed.runtime.profile import profile_lines, write_profile
 
 _DIVERGED_ROUNDS_ALLOWED = 3  # in a row, when a later cohort may hold other clients
 
@@ -45,7 +46,11 @@ class Server:
             if ledger.best is not None:
                 self._save_model(names.BEST, ledger.best)
         self._member.announce(order)
-        ledger.close(order.status, order.error, self._member.finish())
+        peaks, times = zip(*self._member.finish(), strict=True)
+        ledger.close(order.status, order.error, list(peaks))
+        if self._settings.profile:
+            write_profile(self._job, times)
+            self._console.say("\n".join(profile_lines(self._job, times)))
         return order
 
     def _run_rounds(self) -> None:
@@ -58,8 +63,10 @@ class Server:
                     return
                 if self._member.stopping.is_set():
                     raise Abandoned
-                ledger.commit(self._run_round(ledger.rounds_done + 1))
-                show(ledger.last_row)
+                outcome = self._run_round(ledger.rounds_done + 1)
+                with self._member.watch.during("recording"):
+                    ledger.commit(outcome)
+                    show(ledger.last_row)
 
     def _run_round(self, number: int) -> Outcome:
         settings, ledger = self._settings, self._ledger

@@ -14,6 +14,7 @@ from mpifed.core.errors import InputError
 from mpifed.core.protocols import Trainer
 from mpifed.core.settings import Settings
 from mpifed.data.federation import Federation, Prepared
+from mpifed.engine.recipe import Recipe
 from mpifed.engine.startup import load_tensorflow, set_environment
 from mpifed.methods.algorithms import Algorithm
 from mpifed.methods.schedules import SCHEDULES
@@ -170,8 +171,8 @@ def _make_trainer(
 ) -> Trainer | None:
     if not place.threads:
         return None
-    load_tensorflow(place.threads, settings.op_threads, place.gpu)
-    from mpifed.engine.trainer import KerasTrainer, Recipe
+    load_tensorflow(place.threads, settings.op_threads, place.gpu, settings.deterministic)
+    from mpifed.engine.trainer import KerasTrainer
 
     assert settings.model is not None
     is_read = settings.resume or start_weights.own_weights_file(settings)
@@ -188,6 +189,9 @@ def _make_trainer(
         on_gpu=place.gpu is not None,
         replicas=min(place.threads, clients_at_once),
         weights_file=Path(for_keras) if for_keras else None,
+        rows=len(data.train),
+        shortcuts=settings.shortcuts,
+        is_mixed=settings.precision == "mixed",
     )
     return KerasTrainer(recipe)
 

@@ -1,35 +1,57 @@
-"""Dividing a rank's wall time into computing, communicating and waiting."""
+"""Dividing a rank's wall time among what it does."""
 
 import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Literal
+from typing import Literal, get_args
 
-Phase = Literal["comp", "comm", "wait", "local"]
+Phase = Literal[
+    "reading", "training", "summing", "baseline", "testing", "serving", "recording", "comm", "wait"
+]
+_LOGS: dict[Phase, str] = {
+    "comm": "fed-comm-time",
+    "wait": "fed-wait-time",
+    "baseline": "local-comp-time",
+}
 
 
 class Stopwatch:
-    """Time counts as computing unless a block says otherwise, so the parts add up to the whole."""
+    """Time counts as serving unless a block says otherwise, so the parts add up to the whole."""
 
     def __init__(self) -> None:
-        self._seconds: dict[str, float] = defaultdict(float)
+        self._seconds: dict[Phase, float] = defaultdict(float)
+        self._later: dict[Phase, float] = defaultdict(float)
+        self._laps = 0
         self._mark = time.perf_counter()
 
     @contextmanager
     def during(self, phase: Phase) -> Iterator[None]:
-        self._book("comp")
+        self._book("serving")
         yield
         self._book(phase)
 
+    def move(self, seconds: float, source: Phase, target: Phase) -> None:
+        """Book anew a part of a block, which its threads have timed."""
+        self._seconds[source] -= seconds
+        self._seconds[target] += seconds
+
     def lap(self) -> dict[str, float]:
         """The seconds since the last lap, by the name of their log."""
-        self._book("comp")
-        federated = {f"fed-{p}-time": self._seconds.pop(p, 0.0) for p in ("comp", "comm", "wait")}
-        return federated | {
-            "local-comp-time": self._seconds.pop("local", 0.0),
-            "local-comm-time": 0.0,
-        }
+        self._book("serving")
+        self._laps += 1
+        if self._laps == 2:  # the first also compiles
+            self._later.clear()
+        logs = dict.fromkeys([*_LOGS.values(), "fed-comp-time", "local-comm-time"], 0.0)
+        while self._seconds:
+            phase, seconds = self._seconds.popitem()
+            logs[_LOGS.get(phase, "fed-comp-time")] += seconds
+            self._later[phase] += seconds
+        return logs
+
+    def means(self) -> dict[Phase, float]:
+        """Each phase's seconds in a lap, without the first lap if there are more."""
+        return {phase: self._later[phase] / max(self._laps - 1, 1) for phase in get_args(Phase)}
 
     def _book(self, phase: Phase) -> None:
         now = time.perf_counter()

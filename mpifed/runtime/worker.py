@@ -41,7 +41,10 @@ class Worker:
         blocks = order.plan.blocks_of(self._job.world.rank)
         self._map(share.train_block, blocks)
         share.report.clients.sort()
-        share.report.test_seconds /= max(1, min(self._threads, len(blocks)))
+        share.seconds["testing"] = share.report.test_seconds
+        for phase in share.seconds:
+            share.seconds[phase] /= max(1, min(self._threads, len(blocks)))
+        share.report.test_seconds = share.seconds["testing"]
         return share
 
     def train_root(self, order: TrainRoot, flat: np.ndarray) -> np.ndarray:

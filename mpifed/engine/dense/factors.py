@@ -1,0 +1,102 @@
+"""A dense layer over a window of SGD steps, in which its weights stay untouched.
+
+A step changes a layer by inputsᵀ·errors, of the batch's rank. So the layer's output for later
+inputs a is a·W + (a·inputsᵀ)·errors. W is read in large products, and written once a window.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from mpifed.engine.dense.network import ACTIVATIONS, Layer
+
+
+class Drift(NamedTuple):
+    """An algorithm's pull, as a step w ← keep·w + shift beside the gradient's."""
+
+    keep: float
+    shift: np.ndarray
+
+    def mix(self, steps: int, plain: np.ndarray, shifted: np.ndarray) -> np.ndarray:
+        """What is linear in w after so many steps, from its values for w and for the shift."""
+        return self.keep**steps * plain + sum(self.keep**step for step in range(steps)) * shifted
+
+
+class Factors:
+    """The arrays are clients × rows × features."""
+
+    def __init__(
+        self, layer: Layer, flat: np.ndarray, drift: Drift | None, shape: tuple[int, int]
+    ) -> None:
+        self.layer, self.matrix, self._drift = layer, layer.matrix(flat), drift
+        self._shift = layer.matrix(drift.shift) if drift else self.matrix
+        self._extended = np.empty((*shape, len(self.matrix)), np.float32)
+        self._extended[..., layer.inputs :] = 1  # meets the bias
+        self.inputs = self._extended[..., : layer.inputs]
+        self.errors = np.empty((*shape, layer.units), np.float32)  # times −lr
+        self.activation = ACTIVATIONS[layer.activation]
+        self.kept: np.ndarray | None = None  # dropout's factors on the inputs
+
+    def open(self, window: slice, steps: int, knows_inputs: bool) -> None:
+        self._window, self._ahead = window, list[np.ndarray]()
+        self._turned = self.matrix[: self.layer.inputs].T
+        if knows_inputs:
+            matrices = [self.matrix, self._shift] if self._drift else [self.matrix]
+            self._ahead = [_times(self._extended[:, window], matrix) for matrix in matrices]
+        elif steps > 3:  # BLAS is slow at small products with a transposed view
+            self._turned = self._turned.copy()
+
+    def forward(self, rows: slice, step: int) -> np.ndarray:
+        """The outputs for the rows of the window's `step`."""
+        inputs, first = self._extended[:, rows], self._window.start
+        if self._ahead:
+            plain = [own[:, rows.start - first : rows.stop - first] for own in self._ahead]
+        else:
+            plain = [_times(inputs, self.matrix)]
+        if not step:
+            return plain[0]
+        outputs, earlier = plain[0], slice(first, rows.start)
+        if self._drift:
+            shifted = plain[1] if self._ahead else _times(inputs, self._shift)
+            outputs = self._drift.mix(step, outputs, shifted)
+        outputs += inputs @ self._extended[:, earlier].mT @ self.errors[:, earlier]
+        return outputs
+
+    def backward(self, rows: slice, step: int) -> np.ndarray:
+        errors, earlier = self.errors[:, rows], slice(self._window.start, rows.start)
+        passed = _times(errors, self._turned)
+        if step:
+            if self._drift:
+                shifted = _times(errors, self._shift[: self.layer.inputs].T)
+                passed = self._drift.mix(step, passed, shifted)
+            passed += errors @ self.errors[:, earlier].mT @ self.inputs[:, earlier]
+        return passed
+
+    def decay(self, rows: slice) -> None:
+        """The drift also shrinks what the steps before these rows have added."""
+        if self._drift and self._drift.keep != 1:
+            self.errors[:, self._window.start : rows.start] *= self._drift.keep
+
+    def close(self, steps: int) -> None:
+        """Write a lone client's window into the weights."""
+        if self._drift:
+            self.matrix[:] = self._drift.mix(steps, self.matrix, self._shift)
+        self.matrix += self.change()
+
+    def change(self, clients: slice = slice(None)) -> np.ndarray:
+        """The sum of these clients' changes in the window, without the drift."""
+        inputs, errors = self._extended[clients, self._window], self.errors[clients, self._window]
+        return inputs.reshape(-1, inputs.shape[-1]).T @ errors.reshape(-1, errors.shape[-1])
+
+    def squares(self) -> list[np.ndarray]:
+        """Each client's squared change in the kernel and the bias, if all is one window."""
+        products = (self.inputs @ self.inputs.mT) * (self.errors @ self.errors.copy().mT)
+        in_bias = [np.square(self.errors.sum(axis=1)).sum(axis=1)] if self.layer.has_bias else []
+        return [np.abs(products.sum(axis=(1, 2))), *in_bias]
+
+
+def _times(stack: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    """One product for the whole stack, where `@` would make one for each client."""
+    if len(stack) == 1:
+        return stack @ matrix
+    return (stack.reshape(-1, stack.shape[-1]) @ matrix).reshape(*stack.shape[:2], -1)

@@ -1,0 +1,110 @@
+"""A chain of dense layers as plain data, with its activations and losses."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from mpifed.core.protocols import Batch, Head, Scores
+
+_LEAST_LOGIT = np.float32(-30)  # below the largest; less would only breed slow denormal numbers
+
+
+class Activation(NamedTuple):
+    apply: Callable[[np.ndarray], np.ndarray]  # may overwrite its input
+    slope: Callable[[np.ndarray], np.ndarray | float]  # from its output
+
+
+def sigmoid(z: np.ndarray) -> np.ndarray:
+    return 0.5 + 0.5 * np.tanh(0.5 * z)
+
+
+ACTIVATIONS = {
+    "linear": Activation(lambda z: z, lambda _: 1.0),
+    "relu": Activation(lambda z: np.maximum(z, 0, out=z), lambda a: a > 0),
+    "tanh": Activation(lambda z: np.tanh(z, out=z), lambda a: 1 - a * a),
+    "sigmoid": Activation(sigmoid, lambda a: a * (1 - a)),
+}
+
+
+@dataclass(frozen=True)
+class Layer:
+    start: int  # of its kernel in the flat buffer; the bias follows
+    inputs: int
+    units: int
+    has_bias: bool
+    activation: str = "linear"
+    dropout: float = 0.0  # of its inputs
+
+    def matrix(self, flat: np.ndarray) -> np.ndarray:
+        """A view of the kernel, with the bias as one more row."""
+        rows = self.inputs + self.has_bias
+        return flat[self.start : self.start + rows * self.units].reshape(rows, self.units)
+
+    @property
+    def tensor_sizes(self) -> list[int]:
+        return [self.inputs * self.units, *[self.units] * self.has_bias]
+
+
+@dataclass(frozen=True)
+class Network:
+    """The last layer gives logits, or regressed values."""
+
+    layers: tuple[Layer, ...]
+    loss: Literal["softmax", "sigmoid", "squared"]
+    head: Head
+    rescaling: tuple[float, float] = (1.0, 0.0)
+    class_weights: np.ndarray | None = None
+
+    def features(self, x: np.ndarray) -> np.ndarray:
+        x = np.asarray(x, np.float32).reshape(len(x), -1)
+        return x if self.rescaling == (1, 0) else x * self.rescaling[0] + self.rescaling[1]
+
+    def targets(self, y: np.ndarray) -> np.ndarray:
+        """A row for each example, as wide as the outputs."""
+        if self.loss != "softmax":
+            return y.reshape(len(y), -1).astype(np.float32)
+        targets = np.zeros((len(y), self.layers[-1].units), np.float32)
+        targets[np.arange(len(y)), y] = 1
+        return targets
+
+    def predictions(self, outputs: np.ndarray) -> np.ndarray:
+        """Less the targets, and times `error_scale`, these are the loss's gradient."""
+        if self.loss != "softmax":
+            return sigmoid(outputs) if self.loss == "sigmoid" else outputs.copy()
+        shares = outputs - np.maximum.reduce(outputs, -1, keepdims=True)
+        np.exp(np.maximum(shares, _LEAST_LOGIT, out=shares), out=shares)
+        shares /= np.add.reduce(shares, -1, keepdims=True)
+        return shares
+
+    @property
+    def error_scale(self) -> float:
+        return 2 / self.layers[-1].units if self.loss == "squared" else 1
+
+    def losses_and_hits(self, outputs: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, ...]:
+        """One of each for every example."""
+        if self.loss == "squared":
+            losses = np.square(outputs - targets).mean(-1)
+            return losses, np.full_like(losses, np.nan)
+        if self.loss == "sigmoid":
+            logits, labels = outputs[..., 0], targets[..., 0]
+            return np.logaddexp(0, logits) - logits * labels, (logits > 0) == labels
+        shifted = outputs - outputs.max(-1, keepdims=True)
+        losses = np.log(np.exp(shifted).sum(-1)) - (shifted * targets).sum(-1)
+        return losses, outputs.argmax(-1) == targets.argmax(-1)
+
+    @np.errstate(all="ignore")
+    def evaluate(self, flat: np.ndarray, batch: Batch) -> tuple[Scores, np.ndarray]:
+        values = self.features(batch.x)
+        for layer in self.layers:
+            matrix = layer.matrix(flat)
+            values = values @ matrix[: layer.inputs]
+            if layer.has_bias:
+                values += matrix[-1]
+            values = ACTIVATIONS[layer.activation].apply(values)
+        losses, hits = self.losses_and_hits(values, self.targets(batch.y))
+        predictions = self.predictions(values)
+        if self.head.task == "binary" or (self.head.task, self.head.size) == ("regression", 1):
+            predictions = predictions[:, min(values.shape[1] - 1, 1)]
+        return Scores(len(values), losses.sum(dtype=float), float(hits.sum())), predictions

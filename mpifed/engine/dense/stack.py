@@ -1,0 +1,97 @@
+"""Some steps of a stack of clients, taken side by side through a chain of dense layers."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from mpifed.core.protocols import Batch, LocalWork
+from mpifed.engine.dense.factors import Drift, Factors
+from mpifed.engine.dense.network import Network
+
+
+class Stack:
+    """The clients all begin at `flat`. `batch` has their examples for the `steps`, in turn."""
+
+    def __init__(
+        self,
+        network: Network,
+        flat: np.ndarray,
+        drift: Drift | None,
+        works: Sequence[LocalWork],
+        steps: slice,
+        batch: Batch,
+        lr: float,
+    ) -> None:
+        sizes = np.array([work.batch_sizes[steps] for work in works])
+        self._network, self._full = network, int(sizes.max())
+        shape = len(works), sizes.shape[1] * self._full
+        self.factors = [Factors(layer, flat, drift, shape) for layer in network.layers]
+        # A short batch is filled up with rows that weigh nothing.
+        self._real = (np.arange(self._full) < sizes[..., None]).reshape(shape)
+        self._weights = self._real.astype(np.float32)
+        self._outputs, self._targets = np.zeros((2, *self.factors[-1].errors.shape), np.float32)
+        self._place(batch)
+        self._drop_out([[work.seed, steps.start] for work in works])
+        by_row = np.repeat(-lr * network.error_scale / sizes, self._full, axis=1)
+        self._rates = (self._weights * by_row.astype(np.float32))[..., None]
+
+    def descend(self, first: int, count: int) -> None:
+        """Take a window of steps, counted from the stack's first."""
+        full, last = self._full, self.factors[-1]
+        for own in self.factors:
+            own.open(slice(first * full, (first + count) * full), count, own is self.factors[0])
+        for step in range(count):
+            rows = slice((first + step) * full, (first + step + 1) * full)
+            hidden = self._forward(rows, step)
+            self._outputs[:, rows] = hidden[-1]
+            errors = self._network.predictions(hidden.pop())
+            errors -= self._targets[:, rows]
+            np.multiply(errors, self._rates[:, rows], out=last.errors[:, rows])
+            self._backward(rows, step, hidden)
+
+    def scores(self) -> np.ndarray:
+        """Each client's examples, summed loss and correct answers."""
+        losses, hits = self._network.losses_and_hits(self._outputs, self._targets)
+        sums = self._real, losses * self._weights, hits * self._real
+        return np.stack([part.sum(axis=1, dtype=float) for part in sums], axis=1)
+
+    def _forward(self, rows: slice, step: int) -> list[np.ndarray]:
+        hidden: list[np.ndarray] = []
+        for own in self.factors:
+            if hidden:
+                given = hidden[-1]
+                own.inputs[:, rows] = given if own.kept is None else given * own.kept[:, rows]
+            hidden.append(own.activation.apply(own.forward(rows, step)))
+        return hidden
+
+    def _backward(self, rows: slice, step: int, hidden: list[np.ndarray]) -> None:
+        above = self.factors[-1]
+        for below in self.factors[-2::-1]:
+            passed = above.backward(rows, step)
+            if above.kept is not None:
+                passed *= above.kept[:, rows]
+            np.multiply(passed, below.activation.slope(hidden.pop()), out=below.errors[:, rows])
+            above = below
+        for own in self.factors:
+            own.decay(rows)
+
+    def _place(self, batch: Batch) -> None:
+        network, inputs, real = self._network, self.factors[0].inputs, self._real
+        if real.all():
+            inputs[:] = network.features(batch.x).reshape(inputs.shape)
+        else:
+            inputs[real], inputs[~real] = network.features(batch.x), 0
+        self._targets[real] = network.targets(batch.y)
+        if network.class_weights is not None:
+            self._weights[real] = network.class_weights[batch.y]
+
+    def _drop_out(self, seeds: list[list[int]]) -> None:
+        if not (dropping := [own for own in self.factors if own.layer.dropout]):
+            return
+        rngs = [np.random.default_rng(seed) for seed in seeds]
+        for own in dropping:
+            shape, rate = own.inputs.shape[1:], own.layer.dropout
+            is_kept = np.array([rng.random(shape, np.float32) >= rate for rng in rngs])
+            own.kept = is_kept * np.float32(1 / (1 - rate))
+        if (first := self.factors[0]).kept is not None:
+            first.inputs *= first.kept

@@ -1,0 +1,30 @@
+"""All that a trainer is made from."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from mpifed.core.protocols import GradientRule, Problem
+from mpifed.core.specs import Spec
+
+
+@dataclass(frozen=True)
+class Recipe:
+    model: Spec
+    optimizer: Spec
+    problem: Problem
+    batch_size: int  # the largest that will come
+    seed: int
+    lr: float
+    rule: GradientRule | None = None
+    on_gpu: bool = False
+    replicas: int = 1
+    weights_file: Path | None = None
+    rows: int = 0  # of the training set
+    shortcuts: bool = True
+    is_mixed: bool = False
+
+    @property
+    def policy(self) -> str | None:
+        """Keras' name for the precision, unless that is left to the model."""
+        half = "mixed_float16" if self.on_gpu else "mixed_bfloat16"
+        return half if self.is_mixed else None
