@@ -92,13 +92,16 @@ class World:
                 ends = (self._mpi.IN_PLACE, part) if self.rank == 0 else (part, None)
                 self._transfer(self._comm.Ireduce, *ends, self._mpi.SUM, nbytes=part.nbytes)
 
-    def gather(self, message: T) -> list[T]:
+    def gather(self, message: T, expected_seconds: float = 0) -> list[T]:
         """Every rank's message on rank 0; an empty list elsewhere. Large ones want a barrier."""
         if self.size == 1:
             return [message]
         payload, is_root = pickle.dumps(message), self.rank == 0
         length, lengths = np.array([len(payload)]), np.zeros(self.size, np.int64)
-        self._complete(lambda: self._comm.Igather(length, lengths if is_root else None))
+        self._complete(
+            lambda: self._comm.Igather(length, lengths if is_root else None),
+            expected_seconds=expected_seconds,
+        )
         joined = np.empty(lengths.sum(), np.uint8)
         self._transfer(
             self._comm.Igatherv,
@@ -242,6 +245,7 @@ class World:
         begin: Callable[[], Any],
         eager_seconds: float = 1e-4,
         burst: int = 1,
+        expected_seconds: float = 0,
     ) -> None:
         """Poll a nonblocking call, with naps between: a blocking one would keep a core busy."""
         with _mpi_lock:
@@ -254,7 +258,13 @@ class World:
             if (waited := time.perf_counter() - naps_from) < 0:
                 os.sched_yield()
             else:
-                time.sleep(min(waited / 50, 0.005))
+                time.sleep(_nap(waited, expected_seconds))
+
+
+def _nap(waited: float, expected: float) -> float:
+    """Each poll takes a little from a rank that computes, so poll most when the end is likely."""
+    is_due = waited < 1.5 * expected
+    return min(max((0.8 * expected - waited) / 2, waited / (200 if is_due else 50)), 0.005)
 
 
 @contextmanager

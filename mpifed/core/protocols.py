@@ -128,16 +128,18 @@ class Scores(NamedTuple):
 class Trainer(Protocol):
     """Trains and tests a model. Its methods may be called from several threads at once."""
 
+    blocks_at_once: int  # how many it can train faster together than one by one
+
     def train(
         self,
         start: np.ndarray,
-        block: Sequence[LocalWork],
+        blocks: Sequence[Sequence[LocalWork]],
         lr: float,
         limits: np.ndarray,
         pull: Pull,
         on_trained: Callable[[int, np.ndarray], None] | None = None,
-    ) -> tuple[np.ndarray, list[LocalResult]]:
-        """Train each client from `start`; return the sum of share × update, and their results.
+    ) -> list[tuple[np.ndarray, list[LocalResult]]]:
+        """Train each client from `start`; give each block's sum of share × update, and results.
 
         An update whose norm in any tensor is not within `limits` has diverged and adds nothing.
         `on_trained` is given each client's id and flat weights.

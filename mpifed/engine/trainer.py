@@ -26,7 +26,7 @@ from mpifed.core.protocols import (
 from mpifed.core.user_code import blame
 from mpifed.engine import models
 from mpifed.engine.dense.recognition import network_of
-from mpifed.engine.dense.training import DenseTraining
+from mpifed.engine.dense.training import DenseTraining, blas_repeats, blocks_at_once
 from mpifed.engine.descent import is_plain_sgd
 from mpifed.engine.objective import Objective
 from mpifed.engine.optimizers import make_optimizer
@@ -49,7 +49,7 @@ _MAX_PADDED_BATCH = 256  # beyond it, padding a short batch costs more than XLA 
 
 class KerasTrainer:
     def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
+        self._recipe, self.blocks_at_once = recipe, 1
         self._devices = tf.config.list_logical_devices("GPU" if recipe.on_gpu else "CPU")
         self._first = self._build(0)
         model = self._first.model
@@ -65,7 +65,7 @@ class KerasTrainer:
         padded = padded and _suits_xla(self._first)
         self._format = TapeFormat.fitting(recipe.problem.sample, recipe.batch_size, padded)
         self._network = None
-        if recipe.shortcuts and not recipe.on_gpu:
+        if recipe.shortcuts and not recipe.on_gpu and blas_repeats():
             self._network = network_of(model, self._layout, recipe.problem)
         is_resident = recipe.on_gpu and fits_device(recipe.problem, recipe.rows)
         self._reader = Reader(recipe.rows * is_resident, self._devices[0].name)
@@ -83,7 +83,9 @@ class KerasTrainer:
         self._loaded = weights
         optimizer = self._optimizer(model)
         self._is_dense_sgd = is_plain_sgd(optimizer, model.trainable_weights) and not recipe.rule
-        if not (self._network and self._is_dense_sgd):
+        if self._network and self._is_dense_sgd:
+            self.blocks_at_once = blocks_at_once(self._layout.size, recipe.batch_size)
+        else:
             self._replicate()
 
     def close(self) -> None:
@@ -93,14 +95,25 @@ class KerasTrainer:
     def train(
         self,
         start: np.ndarray,
-        block: Sequence[LocalWork],
+        blocks: Sequence[Sequence[LocalWork]],
         lr: float,
         limits: np.ndarray,
         pull: Pull,
         on_trained: Callable[[int, np.ndarray], None] | None = None,
-    ) -> tuple[np.ndarray, list[LocalResult]]:
+    ) -> list[tuple[np.ndarray, list[LocalResult]]]:
         if self._network and self._is_dense_sgd:
-            return DenseTraining(self._network, start, lr, limits, pull).run(block, on_trained)
+            return DenseTraining(self._network, start, lr, limits, pull, on_trained).run(blocks)
+        return [self._train(start, block, lr, limits, pull, on_trained) for block in blocks]
+
+    def _train(
+        self,
+        start: np.ndarray,
+        block: Sequence[LocalWork],
+        lr: float,
+        limits: np.ndarray,
+        pull: Pull,
+        on_trained: Callable[[int, np.ndarray], None] | None,
+    ) -> tuple[np.ndarray, list[LocalResult]]:
         origin, total = self._tensor(start), self._zeros
         constants = tf.constant(limits, tf.float32), tf.constant(lr, tf.float32), _terms(pull)
         results: list[LocalResult] = []

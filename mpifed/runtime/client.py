@@ -115,7 +115,9 @@ class LocalClient:
         if self.settings.keep_optimizer:
             keys = sorted(key for key in self.kept if key.startswith(prefix))
             work = work._replace(moments=[self.kept[key] for key in keys])
-        delta, [result] = self._job.trainer.train(flat, [work], self.lr, self._fixed.limits, pull)
+        [(delta, [result])] = self._job.trainer.train(
+            flat, [[work]], self.lr, self._fixed.limits, pull
+        )
         if work.moments and not result.diverged:
             self.kept |= {f"{prefix}{i:05d}": moment for i, moment in enumerate(work.moments)}
         return flat + delta, result

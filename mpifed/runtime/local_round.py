@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from itertools import groupby
 from typing import ParamSpec, TypeVar
 
 import numpy as np
@@ -32,7 +33,7 @@ _UNTRAINED = LocalResult(math.nan, math.nan, math.nan, 0.0, False)
 
 
 class LocalRound:
-    """`train_block` may be called from several threads at once."""
+    """`train_blocks` may be called from several threads at once."""
 
     def __init__(
         self,
@@ -60,17 +61,31 @@ class LocalRound:
         self.seconds: dict[Phase, float] = defaultdict(float)  # of the blocks, apart from training
         self.rows: dict[int, np.ndarray] = {}  # the updates to gather, by place in the cohort
 
-    def train_block(self, block: slice) -> None:
+    def tasks(self, threads: int, most: int) -> list[list[slice]]:
+        """This rank's blocks. Lone clients that the trainer can take together share a task."""
+        plan, tasks = self._order.plan, list[list[slice]]()
+
+        def kind(block: slice) -> int | None:
+            can_share = block.stop - block.start == 1 and self._is_plain(block)
+            return int(plan.groups[block.start]) if can_share else None
+
+        for group, alike in groupby(plan.blocks_of(self._job.world.rank), kind):
+            blocks = list(alike)
+            turns = math.ceil(len(blocks) / (threads * most))
+            size = 1 if group is None else math.ceil(len(blocks) / (threads * turns))
+            tasks += [blocks[first : first + size] for first in range(0, len(blocks), size)]
+        return tasks
+
+    def train_blocks(self, blocks: list[slice]) -> None:
         job, plan, began = self._job, self._order.plan, time.perf_counter()
         self._testing.seconds = 0.0
-        group, places = int(plan.groups[block.start]), range(block.start, block.stop)
-        entries = zip(
-            *(a[block].tolist() for a in (plan.turns, plan.cohort, plan.shares)), strict=True
-        )
-        works = [self._batcher.work(*entry) for entry in entries]
-        has_attacker = job.contest.is_attacker[plan.cohort[block]].any()
-        if job.method.treats_clients_alike and not self._order.alone and not has_attacker:
-            results = self._train_together(group, places, works)
+        group = int(plan.groups[blocks[0].start])
+        places = [place for block in blocks for place in range(block.start, block.stop)]
+        columns = (column[places].tolist() for column in (plan.turns, plan.cohort, plan.shares))
+        works = list(map(self._batcher.work, *columns))
+        if self._is_plain(blocks[0]):
+            by_block = [works] if len(blocks) == 1 else [[work] for work in works]
+            results = self._train_together(group, places, by_block)
         else:
             results = [self._train_one(group, *pair) for pair in zip(places, works, strict=True)]
 
@@ -85,8 +100,13 @@ class LocalRound:
                     ClientReport(work.client, group, examples, *result, took, role)
                 )
 
+    def _is_plain(self, block: slice) -> bool:
+        """Whether the trainer can train and add up the block with no help."""
+        has_attacker = self._job.contest.is_attacker[self._order.plan.cohort[block]].any()
+        return self._job.method.treats_clients_alike and not self._order.alone and not has_attacker
+
     def _train_together(
-        self, group: int, places: range, works: list[LocalWork]
+        self, group: int, places: list[int], blocks: list[list[LocalWork]]
     ) -> list[LocalResult]:
         job, start, coming = self._job, self._arrays[f"start {group}"], iter(places)
         assert job.trainer is not None
@@ -97,10 +117,12 @@ class LocalRound:
         pull = Pull(start[: job.start.layout.count("trainable")], job.method.algorithm.mu)
         is_shown = not self._order.shown.isdisjoint(places)
         is_seen = is_shown or job.settings.save_updates or job.settings.eval_clients
-        total, results = job.trainer.train(
-            start, works, self._order.lr, self._fixed.limits, pull, look_at if is_seen else None
+        trained = job.trainer.train(
+            start, blocks, self._order.lr, self._fixed.limits, pull, look_at if is_seen else None
         )
-        self._add(group, "delta", total, 1)
+        for total, _ in trained:
+            self._add(group, "delta", total, 1)
+        results = [result for _, own in trained for result in own]
         for place, result in zip(places, results, strict=True):
             if result.diverged:
                 self.rows.pop(place, None)

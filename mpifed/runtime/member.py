@@ -1,6 +1,7 @@
 """The steps that all ranks take together. Rank 0 announces each, and the others follow."""
 
 import threading
+import time
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -50,6 +51,7 @@ class Member:
         self._trained: dict[str, list[ClientReport]] = {"fed": [], "local": []}
         self._alone_accuracies: list[float] = []
         self.watch = Stopwatch()
+        self._waits: dict[type, float] = {}  # the last one for each kind of report
 
     def announce(
         self, order: Order, arrays: Arrays | None = None, parcels: list[Parcel] | None = None
@@ -215,7 +217,10 @@ class Member:
         """A small report is sent off at once; a large one moves fast only if all ranks poll."""
         with self.watch.during("wait"):
             if not is_large:
-                return self._world.gather(report)
+                began, kind = time.perf_counter(), type(report)
+                reports = self._world.gather(report, self._waits.get(kind, 0))
+                self._waits[kind] = time.perf_counter() - began
+                return reports
             self._world.barrier()
         with self.watch.during("comm"):
             return self._world.gather(report)

@@ -38,12 +38,12 @@ class Worker:
             return [score for split in splits for score in self._scores(client, model, split, flat)]
 
         share = LocalRound(self._job, order, arrays, parcel, self._batcher, test)
-        blocks = order.plan.blocks_of(self._job.world.rank)
-        self._map(share.train_block, blocks)
+        tasks = share.tasks(self._threads, self._trainer.blocks_at_once)
+        self._map(share.train_blocks, tasks)
         share.report.clients.sort()
         share.seconds["testing"] = share.report.test_seconds
         for phase in share.seconds:
-            share.seconds[phase] /= max(1, min(self._threads, len(blocks)))
+            share.seconds[phase] /= max(1, min(self._threads, len(tasks)))
         share.report.test_seconds = share.seconds["testing"]
         return share
 
@@ -55,7 +55,8 @@ class Worker:
         limits = FixedPoint(layout, order.exponents).limits
         pull = Pull(flat[: layout.count("trainable")], self._job.method.algorithm.mu)
         train = self._trainer.train
-        return self._map(lambda work: train(flat, [work], order.lr, limits, pull)[0], works)[0]
+        [[(update, _)]] = self._map(lambda w: train(flat, [[w]], order.lr, limits, pull), works)
+        return update
 
     def evaluate(self, order: Evaluate, flat: np.ndarray) -> dict[int, Tested]:
         """The results of this rank's pieces, by their index."""

@@ -29,8 +29,8 @@ class Factors:
         self, layer: Layer, flat: np.ndarray, drift: Drift | None, shape: tuple[int, int]
     ) -> None:
         self.layer, self.matrix, self._drift = layer, layer.matrix(flat), drift
-        self._shift = layer.matrix(drift.shift) if drift else self.matrix
-        self._extended = np.empty((*shape, len(self.matrix)), np.float32)
+        self._shift = layer.matrix(drift.shift[None]) if drift else self.matrix
+        self._extended = np.empty((*shape, self.matrix.shape[-2]), np.float32)
         self._extended[..., layer.inputs :] = 1  # meets the bias
         self.inputs = self._extended[..., : layer.inputs]
         self.errors = np.empty((*shape, layer.units), np.float32)  # times −lr
@@ -39,7 +39,7 @@ class Factors:
 
     def open(self, window: slice, steps: int, knows_inputs: bool) -> None:
         self._window, self._ahead = window, list[np.ndarray]()
-        self._turned = self.matrix[: self.layer.inputs].T
+        self._turned = self.matrix[..., : self.layer.inputs, :].mT
         if knows_inputs:
             matrices = [self.matrix, self._shift] if self._drift else [self.matrix]
             self._ahead = [_times(self._extended[:, window], matrix) for matrix in matrices]
@@ -67,7 +67,7 @@ class Factors:
         passed = _times(errors, self._turned)
         if step:
             if self._drift:
-                shifted = _times(errors, self._shift[: self.layer.inputs].T)
+                shifted = _times(errors, self._shift[..., : self.layer.inputs, :].mT)
                 passed = self._drift.mix(step, passed, shifted)
             passed += errors @ self.errors[:, earlier].mT @ self.inputs[:, earlier]
         return passed
@@ -78,10 +78,11 @@ class Factors:
             self.errors[:, self._window.start : rows.start] *= self._drift.keep
 
     def close(self, steps: int) -> None:
-        """Write a lone client's window into the weights."""
+        """Write the window into the weights, of which each client has its own."""
         if self._drift:
             self.matrix[:] = self._drift.mix(steps, self.matrix, self._shift)
-        self.matrix += self.change()
+        for index, own in enumerate(self.matrix):
+            own += self.change(slice(index, index + 1))
 
     def change(self, clients: slice = slice(None)) -> np.ndarray:
         """The sum of these clients' changes in the window, without the drift."""
@@ -96,7 +97,7 @@ class Factors:
 
 
 def _times(stack: np.ndarray, matrix: np.ndarray) -> np.ndarray:
-    """One product for the whole stack, where `@` would make one for each client."""
-    if len(stack) == 1:
+    """A matrix that all clients share takes one product, where `@` would make one for each."""
+    if matrix.ndim == 3:
         return stack @ matrix
     return (stack.reshape(-1, stack.shape[-1]) @ matrix).reshape(*stack.shape[:2], -1)

@@ -38,9 +38,10 @@ class Layer:
     dropout: float = 0.0  # of its inputs
 
     def matrix(self, flat: np.ndarray) -> np.ndarray:
-        """A view of the kernel, with the bias as one more row."""
+        """A view of the kernel, with the bias as one more row; of each buffer, if several."""
         rows = self.inputs + self.has_bias
-        return flat[self.start : self.start + rows * self.units].reshape(rows, self.units)
+        own = flat[..., self.start : self.start + rows * self.units]
+        return own.reshape(*flat.shape[:-1], rows, self.units)
 
     @property
     def tensor_sizes(self) -> list[int]:
