@@ -207,9 +207,11 @@ class Member:
 
     def _work(self, phase: Phase, task: Callable[[Worker], T], when_idle: T) -> T | None:
         """This rank's share of a step, or None if it gave that up for a stop."""
+        if not self._worker:
+            return when_idle
         try:
             with self.watch.during(phase):
-                return task(self._worker) if self._worker else when_idle
+                return task(self._worker)
         except Abandoned:
             return None
 
