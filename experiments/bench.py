@@ -6,15 +6,25 @@ Without that folder, mpifed is timed alone.
 
 import argparse
 import json
-import os
-import statistics
-import subprocess
 import sys
-import tempfile
-import time
 from pathlib import Path
 
-import mpifed
+import numpy as np
+from bench_tools import (
+    Result,
+    fashion_flags,
+    last_line,
+    make_parser,
+    medians,
+    note,
+    print_head,
+    print_row,
+    time_training,
+    train_command,
+)
+from threadpoolctl import threadpool_info
+
+__all__ = ["WORKLOADS", "last_line", "train_command"]  # other experiments take these from here
 
 WORKLOADS = {
     "mlp": "--model mlp --clients 100 --clients-per-round 10 --rounds 30",
@@ -23,86 +33,157 @@ WORKLOADS = {
 }
 # The sample is a tenth of the data, so a tenth of the clients are of the same size.
 SAMPLE_CLIENTS = {"mlp": 10, "many": 300, "cnn": 10}
-PEERS = ("fedjax", "pfl", "keras-mpi", "flower")
+PEERS = {"fedjax": "FedJAX", "pfl": "pfl", "keras-mpi": "Keras fit over MPI", "flower": "Flower"}
+TOOLS = {"mpifed": "mpifed", **PEERS}
+SLOW = 3
+ROUND = "seconds_per_round"
 
-Result = dict[str, float]
-
-
-def last_line(command: list[str]) -> str:
-    done = subprocess.run(command, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(f"{' '.join(command)} failed:\n{done.stderr[-2000:]}")
-    return done.stdout.splitlines()[-1]
+Runs = dict[str, list[Result]]  # by tool
 
 
-def train_command(results: str, ranks: int = 3) -> list[str]:
-    own_mpirun = Path(sys.executable).with_name("mpirun")
-    launcher = [str(own_mpirun) if own_mpirun.exists() else "mpirun", "-n", str(ranks)]
-    return [*launcher, sys.executable, "-m", "mpifed.train", "--gpus", "none", "--results", results]
-
-
-def time_mpifed(workload: str, data: Path | None) -> Result:
-    flags = [*WORKLOADS[workload].split(), "--eval-every", "0"]
-    if data:
-        flags += ["--dataset", "fashion-mnist", "--data-dir", str(data)]
-    else:
-        flags += ["--clients", str(SAMPLE_CLIENTS[workload])]
-    with tempfile.TemporaryDirectory() as results:
-        began = time.perf_counter()
-        run = mpifed.load_run(last_line([*train_command(results), *flags]))
-        return {
-            "wall_s": time.perf_counter() - began,
-            "seconds_per_round": run.rounds["seconds"][1:].median(),
-            "accuracy": run.rounds["test_accuracy"].iloc[-1],
-            "peak_rss_mb": sum(rank["peak_rss_mb"] for rank in run.info["ranks"]),
-        }
+def time_mpifed(workload: str, data_flags: list[str]) -> Result:
+    data_flags = data_flags or ["--clients", str(SAMPLE_CLIENTS[workload])]
+    return time_training([*WORKLOADS[workload].split(), "--eval-every", "0", *data_flags])
 
 
 def time_peer(folder: Path, peer: str, workload: str, data: Path) -> Result:
     command = [str(folder / "run"), peer, workload, "--data", str(data / "fashion-mnist")]
-    return json.loads(last_line([sys.executable, *command]))
+    found = json.loads(last_line([sys.executable, *command]))
+    return {key: found[key] for key in (ROUND, "accuracy", "wall_s", "peak_rss_mb")}
 
 
-def print_rows(workload: str, results: dict[str, list[Result]]) -> None:
-    def median(tool: str, key: str) -> float:
-        return statistics.median(result[key] for result in results[tool])
+def measure(
+    workload: str, peers: list[str], data_flags: list[str], args: argparse.Namespace
+) -> Runs:
+    runs: Runs = {}
+    for repeat in range(1, args.repeats + 1):  # interleaved, so that a slow spell hits every tool
+        for tool in ("mpifed", *peers):
+            if tool == "mpifed":
+                result = time_mpifed(workload, data_flags)
+            else:
+                result = time_peer(args.peers_dir, tool, workload, args.data_dir)
+            runs.setdefault(tool, []).append(result)
+            note(f"{workload}, {tool}, run {repeat}: {result[ROUND]:.4f} s a round")
+        if args.slow_once and repeat == 1 and peers:
+            fastest = min(runs[peer][0][ROUND] for peer in peers)
+            peers = [peer for peer in peers if runs[peer][0][ROUND] <= SLOW * fastest]
+    return runs
 
-    for tool in results:
-        seconds = median(tool, "seconds_per_round")
-        print(
-            f"| {workload} | {tool} | {seconds:.3f} "
-            f"| {seconds / median('mpifed', 'seconds_per_round'):.2f} "
-            f"| {median(tool, 'accuracy'):.3f} | {median(tool, 'wall_s'):.0f} "
-            f"| {median(tool, 'peak_rss_mb'):.0f} |",
-            flush=True,
-        )
+
+def blas() -> str:
+    """OpenBLAS picks its kernel by the processor's name, and a poor pick slows every product."""
+    found = [
+        f"{pool['internal_api']} {pool['version']}, kernel {pool.get('architecture', 'unknown')}"
+        for pool in threadpool_info()
+        if pool["user_api"] == "blas"
+    ]
+    return f"NumPy {np.__version__} multiplies with {'; '.join(found) or 'an unknown library'}."
+
+
+def print_tables(by_workload: dict[str, Runs]) -> None:
+    titles = "runs", "s a round", "range", "× mpifed", "accuracy", "whole run, s", "memory, MiB"
+    print_head("workload", "tool", *titles, words=2)
+    leads, has_single = [], False
+    for workload, runs in by_workload.items():
+        middle = {tool: medians(results) for tool, results in runs.items()}
+        ours = middle["mpifed"]
+        for tool, own in middle.items():
+            seconds = [result[ROUND] for result in runs[tool]]
+            has_single |= len(seconds) < len(runs["mpifed"])
+            print_row(
+                workload,
+                TOOLS[tool],
+                len(seconds),
+                f"{own[ROUND]:.3f}",
+                f"{min(seconds):.3f} to {max(seconds):.3f}" if len(seconds) > 1 else "",
+                f"{own[ROUND] / ours[ROUND]:.2f}",
+                f"{own['accuracy']:.3f}",
+                f"{own['wall_s']:.0f}",
+                f"{own['peak_rss_mb']:.0f}",
+            )
+        if peers := [tool for tool in middle if tool != "mpifed"]:
+            best = min(peers, key=lambda peer: middle[peer][ROUND])
+            memory = (
+                f"{ours['peak_rss_mb'] / middle[tool]['peak_rss_mb']:.2f}" if tool in middle else ""
+                for tool in (best, "keras-mpi")
+            )
+            lead = middle[best][ROUND] / ours[ROUND]
+            leads.append((workload, TOOLS[best], f"{lead:.2f}×", *memory))
+    if has_single:
+        print(f"\nPeers over {SLOW} times slower than the fastest peer in the first run ran once.")
+    if leads:
+        print()
+        titles = "mpifed's lead", "memory over that peer's", "memory over the fit script's"
+        print_head("workload", "fastest peer", *titles, words=2)
+        for row in leads:
+            print_row(*row)
+
+
+def plot(by_workload: dict[str, Runs], path: Path) -> None:
+    """Dots, since the length of a bar means nothing on a log axis."""
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import NullFormatter
+
+    from mpifed.report.style import COLOURS, styled
+
+    with styled():
+        figure = Figure(figsize=(7.2, 2.3), layout="constrained")
+        panels = figure.subplots(1, len(by_workload), sharex=True, sharey=True, squeeze=False)[0]
+        tools = [tool for tool in TOOLS if any(tool in runs for runs in by_workload.values())]
+        every = []
+        for axes, (workload, runs) in zip(panels, by_workload.items(), strict=True):
+            for tool, results in runs.items():
+                seconds, row = [result[ROUND] for result in results], tools.index(tool)
+                middle, colour = np.median(seconds), COLOURS[0] if tool == "mpifed" else "#666666"
+                axes.plot([min(seconds), max(seconds)], [row, row], color=colour)
+                axes.plot(middle, row, "D" if tool == "mpifed" else "o", color=colour, markersize=5)
+                label = {"textcoords": "offset points", "va": "center", "fontsize": 8}
+                text = f"{middle:#.2g}".rstrip(".") if middle < 99 else f"{middle:.0f}"
+                axes.annotate(text, (max(seconds), row), (6, 0), color=colour, **label)
+                every += seconds
+            axes.set_title(workload, fontsize=10)
+            axes.grid(False, axis="y")
+            axes.tick_params(labelsize=9)
+            axes.tick_params(axis="y", length=0)
+        axes.set(xscale="log", xlim=(min(every) / 2, max(every) * 5), ylim=(len(tools) - 0.5, -0.5))
+        axes.set_yticks(range(len(tools)), [TOOLS[tool] for tool in tools])
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.xaxis.set_minor_formatter(NullFormatter())
+        figure.supxlabel("seconds a round, log scale (median and range of the runs)", fontsize=9)
+        figure.savefig(path)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data-dir", type=Path, default=os.environ.get("MPIFED_DATA"))
-    parser.add_argument("--peers-dir", type=Path)
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--repeats", type=int, default=1, help="report the median of this many")
+    parser = make_parser(__doc__, repeats=3)
+    add = parser.add_argument
+    add("--peers-dir", type=Path)
+    add("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    add("--slow-once", action="store_true", help=f"run once a peer {SLOW}× behind the fastest")
+    add("--plot", type=Path, metavar="FILE.png", help="draw the seconds a round")
+    add("--json", type=Path, metavar="FILE", help="keep every run's figures")
+    add("--from-json", type=Path, metavar="FILE", help="run nothing; show what --json kept")
     args = parser.parse_args()
+    for path in (args.plot, args.json):
+        if path and not path.parent.is_dir():
+            parser.error(f"there is no folder {path.parent}")
 
-    data = args.data_dir if args.data_dir and (args.data_dir / "fashion-mnist").is_dir() else None
-    has_peers = data and args.peers_dir and (args.peers_dir / "run").is_file()
-    if not data:
-        print("No fashion-mnist in --data-dir: the same rounds run on the packaged sample.")
-    if not has_peers:
-        print("The peers need their folder and the full data, so mpifed runs alone.")
-    print("| workload | tool | s a round | × mpifed | accuracy | whole run, s | memory, MiB |")
-    print("|---|---|--:|--:|--:|--:|--:|", flush=True)
-    for workload in args.workloads:
-        results: dict[str, list[Result]] = {}
-        for _ in range(args.repeats):  # interleaved, so that a slow spell hits every tool
-            results.setdefault("mpifed", []).append(time_mpifed(workload, data))
-            for peer in args.peers if has_peers else ():
-                result = time_peer(args.peers_dir, peer, workload, args.data_dir)
-                results.setdefault(peer, []).append(result)
-        print_rows(workload, results)
+    if args.from_json:
+        record = json.loads(args.from_json.read_text())
+    else:
+        record, data_flags = {"blas": blas(), "runs": {}}, fashion_flags(args.data_dir)
+        has_peers = data_flags and args.peers_dir and (args.peers_dir / "run").is_file()
+        if not has_peers:
+            print("The peers need their folder and the full data, so mpifed runs alone.\n")
+        for workload in args.workloads:
+            peers = args.peers if has_peers else []
+            record["runs"][workload] = measure(workload, peers, data_flags, args)
+            if args.json:  # at once, so that a later failure does not lose it
+                args.json.write_text(json.dumps(record, indent=1) + "\n")
+    print_tables(record["runs"])
+    print(f"\n{record['blas']}")
+    if args.plot:
+        plot(record["runs"], args.plot)
 
 
 if __name__ == "__main__":

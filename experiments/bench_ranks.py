@@ -1,0 +1,189 @@
+"""The round loop's own cost by the number of ranks, and a model of it out to 1,000.
+
+Each worker has one client, whose trainer only sleeps, so that many ranks fit on a few cores.
+A rank takes about 100 MB. The clients come from the packaged sample, and are never read.
+"""
+
+import argparse
+import json
+import math
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+from bench_tools import (
+    Result,
+    count,
+    interleaved,
+    last_line,
+    make_parser,
+    medians,
+    note,
+    print_head,
+    print_row,
+    python_on,
+    server_seconds,
+    timed_rounds,
+)
+
+import mpifed
+from mpifed.cluster.launcher import detect
+from mpifed.core.layout import Layout, Tensor, Weights
+from mpifed.core.protocols import Batch, LocalResult, LocalWork, Scores
+from mpifed.runtime import setup
+
+MEASURED = {"tiny": 100, "MLP": 199_210}
+MODELLED = {"MLP": 199_210, "CNN": 1_663_370, "ResNet-18": 11_173_962}
+MODELLED_RANKS = (8, 64, 256, 1000)
+ORDER_BYTES, REPORT_BYTES = 56, 400  # for each client: seven numbers of the plan; a pickled report
+REDUCE_BYTES = 1 << 22  # World.reduce_sum adds one such part after another
+LONGEST_NAP = 0.005  # of a rank that has waited long, and so polls seldom
+
+
+class Sleeper:
+    """A Trainer that takes time and no processor."""
+
+    blocks_at_once = 1
+
+    def __init__(self, size: int, seconds: float) -> None:
+        self._size, self._seconds = size, seconds
+        self._update = np.full(size, 1e-6, np.float32)
+
+    def train(self, start: np.ndarray, blocks: Sequence[Sequence[LocalWork]], *_: Any) -> list[Any]:
+        time.sleep(self._seconds * sum(map(len, blocks)))
+        result = LocalResult(1.0, 0.5, 1.0, 1.0, False)
+        return [(self._update, [result] * len(block)) for block in blocks]
+
+    def evaluate(self, flat: np.ndarray, batch: Batch) -> tuple[Scores, np.ndarray]:
+        return Scores(len(batch.y), 1.0, 0.0), np.empty(0)
+
+    def weights(self) -> Weights:
+        layout = Layout((Tensor("kernel", (self._size, 1), "trainable"),))
+        return Weights(layout, np.zeros(self._size, np.float32), ())
+
+    def load(self, weights: Weights) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+    def save(self, flat: np.ndarray, path: str) -> None:
+        Path(path).touch()
+
+
+def run_as_rank(args: argparse.Namespace) -> None:
+    """All runs share one launch, since starting many ranks takes longer than their rounds."""
+    runs: dict[str, list[Result]] = {name: [] for name in MEASURED}
+    for name in interleaved(MEASURED, args.repeats):
+        sleeper = Sleeper(MEASURED[name], args.sleep) if detect().rank else None
+        with mock.patch.object(setup, "_make_trainer", return_value=sleeper):
+            run = mpifed.run(
+                clients=args.ranks[0] - 1,
+                local_steps=64,  # clients of fewer steps would be grouped, and leave workers idle
+                rounds=args.rounds,
+                eval_every=0,
+                threads=1,
+                gpus="none",
+                profile=True,
+                results=str(args.as_rank / name / str(len(runs[name]))),
+            )
+        result = {}
+        if detect().rank == 0:
+            (profile,) = (args.as_rank / name / str(len(runs[name]))).glob("*/profile.csv")
+            beyond = run.rounds["seconds"][1:].median() - args.sleep
+            result = {"overhead": beyond, **server_seconds(profile.parent)}
+        runs[name].append(result)
+    assert "tensorflow" not in sys.modules
+    if detect().rank == 0:
+        print(json.dumps({name: medians(results) for name, results in runs.items()}))
+
+
+def measure(ranks: int, args: argparse.Namespace) -> dict[str, Result]:
+    flags = f"--ranks {ranks} --rounds {args.rounds} --repeats {args.repeats} --sleep {args.sleep}"
+    with tempfile.TemporaryDirectory() as results:
+        command = [*python_on(ranks), __file__, "--as-rank", results, *flags.split()]
+        return json.loads(last_line(command))
+
+
+def server_costs(found: dict[int, dict[str, Result]]) -> tuple[float, float, float]:
+    """The server's own seconds: for a round, for each client, and for each weight."""
+    (fewest, few), (most, many) = min(found.items()), max(found.items())
+    fixed = few["tiny"]["server_s"]
+    a_client = (many["tiny"]["server_s"] - fixed) / max(most - fewest, 1)
+    a_weight = (few["MLP"]["server_s"] - fixed) / (MEASURED["MLP"] - MEASURED["tiny"])
+    return fixed, max(a_client, 0), max(a_weight, 0)
+
+
+def modelled(
+    ranks: int, weights: int, server: tuple[float, float, float], args: argparse.Namespace
+) -> list[float]:
+    """The seconds of a round's broadcast, sum, small messages and server."""
+    hops, clients = math.ceil(math.log2(ranks)), (ranks - 1) * args.clients_a_worker
+    latency, a_byte, a_sum = 1e-6 * args.latency, 1e-9 / args.bandwidth, 1e-9 / args.add_rate
+    down = hops * (latency + 4 * weights * a_byte)
+    up = hops * (math.ceil(8 * weights / REDUCE_BYTES) * latency + 8 * weights * (a_byte + a_sum))
+    up += 8 * weights * a_sum  # a worker first turns its update into fixed point
+    # On trees: the order in two parts, the reports' lengths, the sums' shapes, the round's end.
+    small = hops * (5 * latency + (3 * 4096 + clients * ORDER_BYTES) * a_byte)
+    # The reports themselves reach rank 0 one by one.
+    small += (ranks - 1) * latency + clients * REPORT_BYTES * a_byte + LONGEST_NAP / 2
+    return [down, up, small, server[0] + clients * server[1] + weights * server[2]]
+
+
+def print_model(server: tuple[float, float, float], args: argparse.Namespace) -> None:
+    print(
+        "\nA MODEL, not a measurement: FedAvg, a core for each rank, and binomial trees without "
+        f"pipelining. It assumes {args.clients_a_worker} client(s) a worker, {args.latency:g} µs a "
+        f"message, {args.bandwidth:g} GB/s a link and additions at {args.add_rate:g} GB/s. The "
+        f"server's time comes from the runs above: {1e3 * server[0]:.2f} ms, "
+        f"{1e6 * server[1]:.0f} µs a client and {1e9 * server[2]:.1f} ns a weight.\n"
+    )
+    parts = "broadcast", "sum", "small messages", "server", "modelled overhead"
+    print_head("model", "weights", "ranks", *(f"{part}, ms" for part in parts))
+    for name, weights in MODELLED.items():
+        for ranks in MODELLED_RANKS:
+            seconds = modelled(ranks, weights, server, args)
+            cells = (f"{1000 * part:.1f}" for part in (*seconds, sum(seconds)))
+            print_row(name, f"{weights:,}", ranks, *cells)
+
+
+def main() -> None:
+    parser = make_parser(__doc__, repeats=2)
+    add = parser.add_argument
+    add("--ranks", nargs="+", type=count, default=[2, 4, 8, 16, 32, 64])
+    add("--rounds", type=timed_rounds, default=10)
+    add("--sleep", type=float, default=0.1, help="seconds that a client takes")
+    add("--as-rank", type=Path, help=argparse.SUPPRESS)
+    add = parser.add_argument_group("the model's assumptions").add_argument
+    add("--latency", type=float, default=20, help="µs a message")
+    add("--bandwidth", type=float, default=1.25, help="GB/s a link; 1.25 is 10 Gbit/s")
+    add("--add-rate", type=float, default=4, help="GB/s at which a rank adds 64-bit integers")
+    add("--clients-a-worker", type=count, default=1)
+    args = parser.parse_args()
+    if min(args.ranks) < 2 or min(args.bandwidth, args.add_rate) <= 0:
+        parser.error("it takes two ranks or more, and rates above 0")
+    if args.as_rank:
+        run_as_rank(args)
+        return
+
+    print(f"Measured: ms a round beyond a sleep of {args.sleep:g} s, on {os.cpu_count()} cores.")
+    print("Ranks that share a core take turns at copying and adding, unlike those of a cluster.\n")
+    columns = [(name, key) for key in ("overhead", "server_s") for name in MEASURED]
+    titles = {"overhead": "overhead", "server_s": "server's work"}
+    print_head("ranks", *(f"{titles[key]}, {name}" for name, key in columns), words=0)
+    found = {}
+    for ranks in args.ranks:
+        began, found[ranks] = time.perf_counter(), measure(ranks, args)
+        note(f"{ranks} ranks took {time.perf_counter() - began:.0f} s")
+        print_row(ranks, *(f"{1000 * found[ranks][name][key]:.1f}" for name, key in columns))
+    print_model(server_costs(found), args)
+
+
+if __name__ == "__main__":
+    main()
