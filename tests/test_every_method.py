@@ -10,6 +10,8 @@ import mpifed
 from mpifed.methods.aggregators import AGGREGATORS
 from mpifed.methods.algorithms import ALGORITHMS
 from mpifed.methods.attacks import ATTACKS
+from mpifed.methods.compression import CODECS
+from mpifed.methods.privacy import MECHANISMS
 from mpifed.methods.samplers import SAMPLERS
 
 COMMON = {
@@ -55,7 +57,18 @@ CONTESTS = [
 CONTESTS[0] |= {"detect": "accuracy,distance", "sampler": "guided", "algorithm": "scaffold"}
 
 
-@pytest.mark.parametrize("listed", [CASES, CONTESTS], ids=["algorithms", "attacks and rules"])
+UPLINKS = [
+    {"model": "mlp:hidden=[5]", "compress": codec, "privacy": privacy}
+    for codec, privacy in zip_longest(
+        reversed(CODECS.entries), (f"{name}:noise=0.2" for name in MECHANISMS.entries)
+    )
+]
+UPLINKS[0] |= {"algorithm": "fedadam", "edges": 2}
+UPLINKS[-1] |= {"attack": "sign-flip", "aggregator": "median"}
+LISTS = {"algorithms": CASES, "attacks and rules": CONTESTS, "uplinks": UPLINKS}
+
+
+@pytest.mark.parametrize("listed", LISTS.values(), ids=LISTS)
 def test_one_hash_on_one_and_three_ranks_and_across_a_stop(train, tmp_path, listed):
     cases = [COMMON | case for case in listed]
     (tmp_path / "cases.json").write_text(json.dumps(cases))

@@ -13,18 +13,27 @@ from mpifed.core.specs import format_value
 
 def main(arguments: Sequence[str]) -> None:
     parser = Parser("list", "[SETTING]", __doc__)
-    parser.add_argument("setting", nargs="?", help="only this one, such as model")
+    parser.add_argument("setting", nargs="?", help="only this one, such as model; or combinations")
     chosen = parser.parse(arguments).setting
-    from mpifed.runtime.components import CATALOGS
+    if chosen == "combinations":
+        from mpifed.runtime.combinations import table_lines
 
-    keys = [chosen.replace("-", "_")] if chosen else CATALOGS
+        print("\n".join(table_lines()))
+        return
+    from mpifed.runtime.components import CATALOGS
+    from mpifed.studies.valuation.methods import METHODS
+
+    catalogs = CATALOGS | {"method": METHODS}
+    keys = [chosen.replace("-", "_")] if chosen else catalogs
     for key in keys:
-        if key not in CATALOGS:
-            raise InputError(f"there is no list of {chosen!r}. {suggest(key, CATALOGS)}")
-        print(flag(key))
-        for name, entry in CATALOGS[key].entries.items():
+        if key not in catalogs:
+            raise InputError(
+                f"there is no list of {chosen!r}. {suggest(key, [*catalogs, 'combinations'])}"
+            )
+        print(flag(key) + " (of mpifed value)" * (key == "method"))
+        for name, entry in catalogs[key].entries.items():
             summary = (inspect.getdoc(entry) or "").partition("\n")[0]
-            print(f"  {_with_defaults(CATALOGS[key], name):<32}  {summary}")
+            print(f"  {_with_defaults(catalogs[key], name):<32}  {summary}")
 
 
 def _with_defaults(catalog: Catalog[Any], name: str) -> str:

@@ -114,11 +114,14 @@ def _prepare_data(settings: Settings, ranks: int) -> None:
     """Compute nodes may have no network, and a mistake found there costs a wait in the queue."""
     from mpifed.data.federation import Federation, Prepared
     from mpifed.results.folder import check_writable
+    from mpifed.runtime.privacy import Curator
     from mpifed.runtime.setup import fit_to_data
 
     check_writable(Path(settings.results).expanduser())
     workers = ranks if settings.server_trains else max(1, ranks - 1)
-    fit_to_data(settings, Federation(Prepared.make(settings, workers), settings))
+    data = Federation(Prepared.make(settings, workers), settings)
+    if (settings := fit_to_data(settings, data)[0]).privacy:
+        Curator.of(settings, data.sizes)
 
 
 def _submit(script: str) -> str:

@@ -84,6 +84,8 @@ class LocalResult(NamedTuple):
     update_norm: float
     update_size: float  # root of the mean, over tensors, of the mean squared change
     diverged: bool
+    bytes_up: int | None = None  # of its update, unless that went as it was
+    fits_clip: bool = False
 
 
 class ClientReport(NamedTuple):
@@ -95,7 +97,9 @@ class ClientReport(NamedTuple):
     update_norm: float
     update_size: float
     diverged: bool
-    seconds: float
+    bytes_up: int | None = None
+    fits_clip: bool = False
+    seconds: float = 0.0
     role: str = "honest"
 
 

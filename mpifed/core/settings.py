@@ -135,6 +135,9 @@ class Settings:
     )
     detect: Specs = setting("robustness", Specs(), "detectors to score: accuracy, distance")
 
+    privacy: Spec | None = setting("uplink", None, "client-level privacy, such as dp:noise=1")
+    compress: Spec | None = setting("uplink", None, "the codec for updates, such as topk")
+
     holdout: Annotated[float, Range(0, 1, open_high=True)] = setting(
         "evaluation", 0.0, "share of each client's rows kept for validation"
     )

@@ -10,6 +10,7 @@ import numpy as np
 
 from mpifed.core.catalog import Catalog
 from mpifed.core.protocols import ClientReport
+from mpifed.core.settings import Settings
 from mpifed.core.values import Count, Positive
 from mpifed.methods.views import Server
 
@@ -24,8 +25,13 @@ def uniform(server: Server, rng: np.random.Generator) -> np.ndarray:
 def poisson(server: Server, rng: np.random.Generator) -> np.ndarray:
     """Each client takes part on a coin toss of its own, so a cohort may even be empty."""
     able = np.flatnonzero(server.sizes)
-    rate = server.settings.client_fraction or server.cohort_size / len(able)
-    return able[rng.random(len(able)) < rate]
+    return able[
+        rng.random(len(able)) < poisson_rate(server.settings, server.cohort_size, len(able))
+    ]
+
+
+def poisson_rate(settings: Settings, cohort_size: int, clients: int) -> float:
+    return settings.client_fraction or cohort_size / clients
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from mpifed.report.kept import kept_figure
 from mpifed.report.robustness import attack_figure, distance_figure, histogram_figure
 from mpifed.report.split import split_figure
 from mpifed.report.style import COLOURS, Picture, canvas
+from mpifed.report.tradeoffs import bytes_figure, privacy_figure
 from mpifed.results.reader import StoredRun
 
 _PHASES = {
@@ -40,6 +41,10 @@ def pictures(runs: Mapping[str, StoredRun]) -> Iterator[Picture]:
             caption += " Train is the clients' mean while they trained."
         if figure := _by_round(runs, score):
             yield Picture(score, caption, figure)
+    if figure := privacy_figure(runs):
+        yield Picture("against-epsilon", "The test score, by the privacy spent on it.", figure)
+    if figure := bytes_figure(runs):
+        yield Picture("against-bytes", "The test score, by the bytes sent for it.", figure)
     if figure := attack_figure(runs):
         yield Picture("attack", "Accuracy, and how far the attack reached its aim.", figure)
     for index, (label, run) in enumerate(runs.items(), 1):

@@ -10,6 +10,7 @@ from mpifed.core.settings import Settings, Target
 from mpifed.methods import metrics
 from mpifed.methods.attacks import has_goal
 from mpifed.methods.detectors import DETECTORS
+from mpifed.runtime import privacy
 
 _BETTER_WHEN_LOWER = re.compile(r"loss|error|cost|mse|mae|std")
 
@@ -32,6 +33,7 @@ def round_columns(settings: Settings, own: Sequence[str]) -> list[str]:
     """`own` are the algorithm's."""
     scores = score_columns(settings)
     fixed = ["seconds", "eval_seconds", "bytes_down", "bytes_up", "diverged", "lr"]
+    fixed += privacy.COLUMNS if settings.privacy else ()
     fixed += ["dropped"] if settings.client_dropout else []
     fixed += ["edge_bytes_down", "edge_bytes_up"] if settings.edges > 1 else []
     contest = ["attackers"] if settings.attack else []

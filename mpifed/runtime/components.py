@@ -20,7 +20,9 @@ from mpifed.methods import metrics
 from mpifed.methods.aggregators import AGGREGATORS
 from mpifed.methods.algorithms import ALGORITHMS
 from mpifed.methods.attacks import ATTACKS
+from mpifed.methods.compression import CODECS
 from mpifed.methods.detectors import DETECTORS
+from mpifed.methods.privacy import MECHANISMS
 from mpifed.methods.samplers import SAMPLERS
 from mpifed.methods.schedules import SCHEDULES
 from mpifed.runtime.columns import check_columns
@@ -35,6 +37,8 @@ CATALOGS: dict[str, Catalog[Any]] = {
     "aggregator": AGGREGATORS,
     "attack": ATTACKS,
     "detect": DETECTORS,
+    "privacy": MECHANISMS,
+    "compress": CODECS,
     "sampler": SAMPLERS,
     "optimizer": OPTIMIZERS,
     "lr_schedule": SCHEDULES,
@@ -55,6 +59,8 @@ def checked(settings: Settings) -> Settings:
         raise InputError(f"--metrics: {taken.pop()} is always there; give yours another name.")
     if own := [spec for spec in settings.detect if not spec.is_built_in]:
         raise InputError(f"--detect takes built-in names; make {own[0]} an --aggregator instead.")
+    if settings.privacy and not settings.privacy.is_built_in:
+        raise InputError("--privacy takes built-in names: ε is known only for those.")
     if len({spec.name for spec in settings.detect}) < len(settings.detect):
         raise InputError("--detect names a detector twice.")
     if settings.init_weights and not settings.resume and not Path(settings.init_weights).exists():

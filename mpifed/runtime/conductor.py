@@ -72,6 +72,10 @@ class RoundConductor:
         self._test_seconds = 0.0
         self._model_bytes = flat.nbytes - 4 * job.method.private.size
         self._for_attack = states["attack"]
+        self._clip: float | None = None
+        self._for_privacy: State = {}
+        if job.curator:
+            self._clip = float(states["privacy"].get("clip", job.curator.mechanism.clip))
         errands = Errands(self._train_root, self._accuracy)
         self._screening = Screening(job, number, states["aggregator"], errands)
         self._for_sampler = copy.copy(self)
@@ -82,7 +86,7 @@ class RoundConductor:
         algorithm, private = self._job.method.algorithm, self._job.method.private
         if self.round == 1:
             algorithm.start(self)
-        if (mean := algorithm.collect(self)) is None:
+        if (mean := self._released(algorithm.collect(self))) is None:
             return self.flat
         weights = np.asarray(algorithm.server_update(self, mean), np.float32)
         if weights.shape != self.weights.shape or not np.isfinite(weights).all():
@@ -96,9 +100,11 @@ class RoundConductor:
 
     def sample(self, turn: int) -> np.ndarray:
         settings, sizes = self.settings, self.sizes
-        drawn = np.unique(
-            self._job.method.sampler(self._for_sampler, stream(settings.seed, "cohort", turn))
+        curator = self._job.curator
+        rng: Any = (
+            curator.randomness("cohort", turn) if curator else stream(settings.seed, "cohort", turn)
         )
+        drawn = np.unique(self._job.method.sampler(self._for_sampler, rng))
         if len(drawn) and (drawn.dtype.kind not in "iu" or drawn[0] < 0 or drawn[-1] >= len(sizes)):
             raise RunError(f"the sampler must give ids from 0 to {len(sizes) - 1}, not {drawn}.")
         cohort = drawn.astype(int)[sizes[drawn.astype(int)] > 0]
@@ -135,7 +141,7 @@ class RoundConductor:
         )
         self._tally.update(
             bytes_down=len(clients) * self._bytes_down(),
-            bytes_up=len(clients) * (self._model_bytes + extra_bytes),
+            bytes_up=len(clients) * extra_bytes + sum(map(self._bytes_up, clients)),
         )
         if observe := getattr(self._job.method.sampler, "observe", None):
             observe(self._for_sampler, clients)
@@ -179,6 +185,7 @@ class RoundConductor:
             "shared": self.shared,
             "sampler": self._for_sampler.state,
             "aggregator": self._screening.state,
+            "privacy": self._for_privacy,
             "attack": {"previous": self.weights} if attack and attack.looks_back else {},
         }
         return {owner: as_arrays(state) for owner, state in own.items()}
@@ -223,11 +230,13 @@ class RoundConductor:
             alone,
             frozenset(shown),
             tuple(witnesses),
+            self._clip,
         )
         arrays = {f"start {index}": group.start for index, group in enumerate(groups)}
         arrays |= {f"shared {name}": array for name, array in as_arrays(self.shared).items()}
         remembers = contest.attack and contest.attack.needs_rounds
-        needs_state = alone or remembers or not job.method.treats_clients_alike
+        feeds_back = job.method.compressor and job.method.compressor.feeds_back
+        needs_state = alone or remembers or feeds_back or not job.method.treats_clients_alike
         parcels = (
             self._parcels(cohort, np.repeat(plan.owners, np.diff(plan.bounds)))
             if needs_state
@@ -236,6 +245,18 @@ class RoundConductor:
         self._member.announce(order, arrays | self._first | self._for_attack, parcels)
         harvest = self._member.train(order)
         return order, harvest
+
+    def _released(self, mean: Mean | None) -> Mean | None:
+        """The mean with its noise, in a private run. That is added even if no client came."""
+        if not (curator := self._job.curator) or self._clip is None:
+            return mean
+        nothing = np.split(np.zeros_like(self.flat), [len(self.weights)])
+        terms = self._trained, self._clip, self.round
+        released, self._for_privacy["clip"] = curator.release(
+            mean or Mean(nothing[0], nothing[1]), *terms
+        )
+        self.record |= curator.columns(*terms, self.is_evaluated)
+        return released
 
     def _stage(self, harvest: Harvest, unheard: Container[int]) -> None:
         """A client whose update was never judged keeps its state, as the server's assumes."""
@@ -286,6 +307,11 @@ class RoundConductor:
             means.pop("delta") if ruled is None else ruled, [len(self.weights)]
         )
         return Mean(delta, statistics, means, len(sound), examples)
+
+    def _bytes_up(self, client: ClientReport) -> int:
+        """One that diverged has nothing that a codec could take."""
+        unsent = 0 if self._job.method.compressor else self._model_bytes
+        return unsent if client.bytes_up is None else client.bytes_up
 
     def _bytes_down(self) -> int:
         return self._model_bytes + sum(np.asarray(array).nbytes for array in self.shared.values())

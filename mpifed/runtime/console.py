@@ -17,6 +17,7 @@ from mpifed.data.summary import headlines
 from mpifed.runtime.columns import reached
 from mpifed.runtime.contest import Contest
 from mpifed.runtime.plan import cohort_size
+from mpifed.runtime.privacy import Curator
 
 Row = Mapping[str, Any]
 
@@ -44,6 +45,7 @@ class Console:
         settings: Settings,
         data: Federation,
         contest: Contest,
+        curator: Curator | None,
         places: Sequence[Place],
         concerns: list[str],
     ) -> None:
@@ -56,6 +58,13 @@ class Console:
             attackers = int(contest.is_attacker.sum())
             attack = f"{settings.attack} by {attackers:,} of the clients" if attackers else "none"
             self.say(f"attack   {attack}, against {contest.rule.describe()}")
+        if curator:
+            own = curator.accountant
+            planned = _guarantee(own.epsilon(settings.rounds), own.delta, own.kind)
+            self.say(
+                f"privacy  noise {own.noise:.4g} at a sampling rate of {own.rate:.4g}: after "
+                f"{settings.rounds} rounds, {planned}"
+            )
         self.say("\n".join(table(places)))
         if settings.gpus == "auto" and all(place.gpu is None for place in places):
             self.note("no GPU was found, so each worker trains on its share of the cores.")
@@ -117,6 +126,8 @@ class Console:
                     f"clients  own {metric}: mean {mean:.4f}, worst 10% {worst:.4f}, std {std:.4f}"
                 )
                 break
+        if (own := manifest["privacy"]) and "epsilon" in row:
+            self.say(f"privacy  {_guarantee(row['epsilon'], own['delta'], own['accountant'])}")
         if best := manifest["best"]:
             column = settings.keep_best
             self.say(f"best     {column} {best[column]:.4f} in round {best['round']}: best.keras")
@@ -143,6 +154,10 @@ def _scores(row: Row, most: int | None = None) -> str:
     if row.get("diverged"):
         parts.append(f"{row['diverged']:.0f} diverged")
     return "  ".join(parts)
+
+
+def _guarantee(epsilon: float, delta: float, accountant: str) -> str:
+    return f"ε = {epsilon:.4g} at δ = {delta:g}, by {accountant.upper()}"
 
 
 def _clock(seconds: float) -> str:

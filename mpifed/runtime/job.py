@@ -13,6 +13,7 @@ from mpifed.results.checkpoints import Checkpoint
 from mpifed.runtime.contest import Contest
 from mpifed.runtime.evaluation import Evaluation
 from mpifed.runtime.method import Method
+from mpifed.runtime.privacy import Curator
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Job:
     evaluation: Evaluation
     method: Method
     contest: Contest
+    curator: Curator | None  # only on the server of a private run
     places: list[Place]
     trainer: Trainer | None  # None on a server that does not train
     start: Weights

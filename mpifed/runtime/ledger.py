@@ -26,7 +26,7 @@ from mpifed.runtime.job import Job
 from mpifed.runtime.manifest import first_manifest, write_inputs
 
 _CLIENT_EVAL_COLUMNS = ("round", "client", "model", "split", "metric", "value")
-_STATE_OWNERS = ("server", "shared", "sampler", "aggregator", "attack")
+_STATE_OWNERS = ("server", "shared", "sampler", "aggregator", "attack", "privacy")
 _RESERVE_BYTES = 1 << 18  # given back on a full disk, so that run.json can still say so
 
 

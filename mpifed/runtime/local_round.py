@@ -4,7 +4,7 @@ import math
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
@@ -14,6 +14,7 @@ import numpy as np
 
 from mpifed.core.errors import blaming_client
 from mpifed.core.protocols import ClientReport, LocalResult, LocalWork, Pull
+from mpifed.methods.views import State
 from mpifed.results import folder as names
 from mpifed.results import weight_files
 from mpifed.runtime.attacker import LocalAttacker
@@ -25,6 +26,7 @@ from mpifed.runtime.fixed_point import FixedPoint
 from mpifed.runtime.job import Job
 from mpifed.runtime.orders import Arrays, SumKey, Train, TrainReport, check_alike
 from mpifed.runtime.stopwatch import Phase
+from mpifed.runtime.uplink import transmit
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -55,6 +57,7 @@ class LocalRound:
             array.flags.writeable = False  # all this rank's clients see the same one
         self._group_sizes = np.bincount(order.plan.groups)
         self._lock, self._testing = threading.Lock(), threading.local()
+        self._has_links = bool(job.method.compressor) or order.clip is not None
         self._timing = threading.Lock()
         self.report = TrainReport(states=self._tray.changed)
         self.sums: dict[SumKey, np.ndarray] = {}
@@ -83,7 +86,9 @@ class LocalRound:
         places = [place for block in blocks for place in range(block.start, block.stop)]
         columns = (column[places].tolist() for column in (plan.turns, plan.cohort, plan.shares))
         works = list(map(self._batcher.work, *columns))
-        if self._is_plain(blocks[0]):
+        if self._is_plain(blocks[0]) and self._has_links:
+            results = list(self._train_for_links(group, places, works))
+        elif self._is_plain(blocks[0]):
             by_block = [works] if len(blocks) == 1 else [[work] for work in works]
             results = self._train_together(group, places, by_block)
         else:
@@ -114,11 +119,15 @@ class LocalRound:
         def look_at(client: int, trained: np.ndarray) -> None:
             self._look_at(next(coming), trained, trained - start)
 
-        pull = Pull(start[: job.start.layout.count("trainable")], job.method.algorithm.mu)
         is_shown = not self._order.shown.isdisjoint(places)
         is_seen = is_shown or job.settings.save_updates or job.settings.eval_clients
         trained = job.trainer.train(
-            start, blocks, self._order.lr, self._fixed.limits, pull, look_at if is_seen else None
+            start,
+            blocks,
+            self._order.lr,
+            self._fixed.limits,
+            self._pull(start),
+            look_at if is_seen else None,
         )
         for total, _ in trained:
             self._add(group, "delta", total, 1)
@@ -127,6 +136,34 @@ class LocalRound:
             if result.diverged:
                 self.rows.pop(place, None)
         return results
+
+    def _train_for_links(
+        self, group: int, places: list[int], works: list[LocalWork]
+    ) -> Iterator[LocalResult]:
+        """Each client is a block of its own, since the links need its very update."""
+        trainer, start = self._job.trainer, self._arrays[f"start {group}"]
+        assert trainer is not None
+        terms = self._order.lr, self._fixed.limits, self._pull(start)
+        for first in range(0, len(works), trainer.blocks_at_once):
+            some = slice(first, first + trainer.blocks_at_once)
+            trained = trainer.train(start, [[w._replace(share=1.0)] for w in works[some]], *terms)
+            for place, work, (delta, [result]) in zip(
+                places[some], works[some], trained, strict=True
+            ):
+                with blaming_client(work.client):
+                    state = self._tray.take(work.client)
+                    if not result.diverged:
+                        result = self._deliver(
+                            place, {"delta": delta}, state, result, start + delta
+                        )
+                    if not result.diverged:
+                        self._tray.put(work.client, state)
+                yield result
+
+    def _pull(self, start: np.ndarray) -> Pull:
+        return Pull(
+            start[: self._job.start.layout.count("trainable")], self._job.method.algorithm.mu
+        )
 
     def _train_one(self, group: int, place: int, work: LocalWork) -> LocalResult:
         start, order = self._arrays[f"start {group}"], self._order
@@ -144,13 +181,13 @@ class LocalRound:
             )
             if order.alone:
                 result = client.train_own(ALONE, Pull())
-            elif (result := self._send(group, place, client, work.share)).diverged:
+            elif (result := self._send(place, client)).diverged:
                 return result  # its state stays as it was
             self._tray.put(work.client, client.kept | client.state)
         return result
 
-    def _send(self, group: int, place: int, client: LocalClient, share: float) -> LocalResult:
-        """The client's chain: train or attack, then add what it sends to the sums."""
+    def _send(self, place: int, client: LocalClient) -> LocalResult:
+        """The start of a client's chain: it trains, or attacks."""
         job, attacker = self._job, None
         if job.contest.is_attacker[client.id]:
             attacker = LocalAttacker(job, self._order, place, client, self._batcher, self._arrays)
@@ -158,8 +195,6 @@ class LocalRound:
         result, trained = client.result or _UNTRAINED, client.trained
         if vectors is None:
             return result._replace(diverged=True)
-        for name, vector in vectors.items():
-            self._add(group, name, vector, share)
         if attacker:
             trained = attacker.model(client.weights + vectors["delta"][: len(client.weights)])
             if attacker.goal and place in self._order.witnesses:
@@ -167,11 +202,33 @@ class LocalRound:
                     unboosted = attacker.model(client.weights + attacker.unboosted)
                     self._score(client.id, "unboosted", unboosted)
                 self._score(client.id, "boosted", trained)
-            result = LocalResult(*result[:2], *job.start.layout.sizes_of(vectors["delta"]), False)
-        elif job.contest.is_on:  # to compare with an attacker's, the norm is of what was sent
-            result = result._replace(update_norm=job.start.layout.sizes_of(vectors["delta"])[0])
-        self._look_at(place, trained, vectors["delta"])
-        return result
+            result = result._replace(update_size=job.start.layout.sizes_of(vectors["delta"])[1])
+        return self._deliver(place, vectors, client.kept, result, trained)
+
+    def _deliver(
+        self,
+        place: int,
+        vectors: dict[str, np.ndarray],
+        state: State,
+        result: LocalResult,
+        trained: np.ndarray,
+    ) -> LocalResult:
+        """The rest of the chain: compress, clip, and add to the sums."""
+        job, plan = self._job, self._order.plan
+        group, turn, client = (
+            int(column[place]) for column in (plan.groups, plan.turns, plan.cohort)
+        )
+        delta, bytes_up, fits = transmit(
+            job, vectors["delta"], state, turn, client, self._order.clip
+        )
+        if job.method.compressor and not self._fixed.admits({"delta": delta}):
+            return result._replace(diverged=True, bytes_up=bytes_up)
+        for name, vector in (vectors | {"delta": delta}).items():
+            self._add(group, name, vector, float(plan.shares[place]))
+        if job.contest.is_on:  # to compare the roles, the norm is of what was sent
+            result = result._replace(update_norm=job.start.layout.sizes_of(delta)[0])
+        self._look_at(place, trained, delta)
+        return result._replace(bytes_up=bytes_up, fits_clip=fits)
 
     def _add(self, group: int, name: str, values: np.ndarray, share: float) -> None:
         if name == "delta" and self._job.contest.replaces_sum:

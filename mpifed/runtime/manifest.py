@@ -48,6 +48,7 @@ def first_manifest(job: Job, requested: Settings, command: str) -> dict[str, Any
         "code": provenance.fingerprint_code(job.settings),
         "data": describe_data(job.data),
         "attack": _describe_attack(job.contest),
+        "privacy": job.curator.describe(job.settings.rounds) if job.curator else None,
         "ranks": describe_ranks(job.places),
     }
 

@@ -10,6 +10,7 @@ from mpifed.core.layout import Layout
 from mpifed.core.settings import Settings
 from mpifed.core.user_code import blame
 from mpifed.methods.algorithms import ALGORITHMS, Algorithm
+from mpifed.methods.compression import Compressor
 from mpifed.methods.samplers import SAMPLERS, Sampler
 from mpifed.methods.schedules import SCHEDULES
 from mpifed.runtime.plan import cohort_size
@@ -25,6 +26,8 @@ class Method:
     weighs_equally: bool
     keeps_optimizer: bool
     private: np.ndarray  # the places in the flat buffer that never leave a client
+    shared_weights: np.ndarray | slice  # and the trainable ones that do
+    compressor: Compressor | None
 
     @property
     def is_personal(self) -> bool:
@@ -59,6 +62,9 @@ def adapted(settings: Settings, algorithm: Algorithm, sizes: np.ndarray) -> Sett
         raise InputError(f"{name} and the sampler {settings.sampler} weigh clients differently.")
     if (getattr(sampler, "candidates", None) or len(sizes)) < cohort_size(settings, sizes):
         raise InputError(f"{settings.sampler} has fewer candidates than the cohort has clients.")
+    is_asynchronous = type(algorithm).collect is not Algorithm.collect
+    if settings.compress and Compressor(settings.compress).feeds_back and is_asynchronous:
+        raise InputError(f"{name} may train a client twice at once, so it needs feedback=false.")
     with blame(f"the algorithm {settings.algorithm}"):
         return algorithm.adapt(settings)
 
@@ -71,11 +77,14 @@ def make_method(settings: Settings, algorithm: Algorithm, layout: Layout) -> Met
     with blame(f"the algorithm {settings.algorithm}"):
         places = [layout.slices[i] for i in sorted(algorithm.private(layout)) if i in layout.slices]
     private = np.concatenate([np.arange(0), *(np.arange(p.start, p.stop) for p in places)])
+    cut = layout.count("trainable")
     return Method(
         algorithm,
         sampler,
         SCHEDULES.make(settings.lr_schedule),
-        weighting == "equal",
+        weighting == "equal" or settings.privacy is not None,
         settings.keep_optimizer,
         private,
+        np.setdiff1d(np.arange(cut), private) if private.size else slice(cut),
+        Compressor(settings.compress) if settings.compress else None,
     )

@@ -30,6 +30,7 @@ class Train:
     alone: bool = False  # train the local baseline's models instead
     shown: frozenset[int] = frozenset()  # the places in the cohort whose updates are gathered
     witnesses: tuple[int, ...] = ()  # an attacker in one of these has its own model tested
+    clip: float | None = None  # the largest norm of an update in a private run
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ from mpifed.runtime.fixed_point import FixedPoint
 from mpifed.runtime.job import Job
 from mpifed.runtime.local_round import save_update
 from mpifed.runtime.orders import Harvest, Train
+from mpifed.runtime.uplink import transmit
 
 Row = dict[str, Any]
 
@@ -115,8 +116,11 @@ class Screening:
                     )
                 updates[row] = vector
                 table[row, self._job.method.private] = 0
-        by_client = {report.client: report for report in reports}
+        by_client, turn = {report.client: report for report in reports}, int(group.turns[0])
         for row, client in zip(rows, clients[rows].tolist(), strict=True):
+            if fixed.admits({"delta": table[row]}):  # a forgery is compressed like any update
+                table[row], bytes_up, _ = transmit(self._job, table[row], {}, turn, client, None)
+                by_client[client] = by_client[client]._replace(bytes_up=bytes_up)
             norm, size = self._layout.sizes_of(table[row])
             by_client[client] = by_client[client]._replace(
                 update_norm=norm, update_size=size, diverged=not fixed.admits({"delta": table[row]})

@@ -32,6 +32,7 @@ from mpifed.runtime.evaluation import Evaluation
 from mpifed.runtime.job import Job
 from mpifed.runtime.method import adapted, make_algorithm, make_method
 from mpifed.runtime.plan import cohort_size
+from mpifed.runtime.privacy import Curator, check_statistics, made_private
 
 
 def checked_settings(given: Mapping[str, Any], kind: str = "train") -> Settings:
@@ -75,11 +76,13 @@ def prepare(
         data = load_data(world, requested, len(workers))
         settings, algorithm, contest = world.together(lambda: fit_to_data(requested, data))
         evaluation = world.together(lambda: Evaluation(settings, data, contest.goal))
+        is_curator = settings.privacy and world.rank == 0
+        curator = world.together(lambda: Curator.of(settings, data.sizes) if is_curator else None)
         stored = world.together(
             lambda: _check_and_read(settings, data) if world.rank == 0 else None
         )
         concerns = placement.concerns(grants, places, settings)
-        console.describe(settings, data, contest, places, concerns)
+        console.describe(settings, data, contest, curator, places, concerns)
 
         place = places[world.rank]
         trainer = world.together(
@@ -90,6 +93,8 @@ def prepare(
         world.from_root(
             lambda: contest.check_memory(start.layout, cohort_size(settings, data.sizes))
         )
+        if settings.privacy:
+            check_statistics(start.layout, method.private)
         if method.is_personal and not settings.holdout:
             console.note("personal models are scored on --holdout rows, and this run has none.")
         world.together(lambda: trainer.load(start) if trainer else None)
@@ -103,6 +108,7 @@ def prepare(
         evaluation,
         method,
         contest,
+        curator,
         places,
         trainer,
         start,
@@ -117,7 +123,8 @@ def fit_to_data(requested: Settings, data: Federation) -> tuple[Settings, Algori
     algorithm = make_algorithm(requested)
     settings = adapted(with_defaults(requested, data), algorithm, data.sizes)
     check_columns(settings, data.train.head.task)
-    return settings, algorithm, make_contest(settings, data, algorithm)
+    contest = make_contest(settings, data, algorithm)
+    return made_private(settings, algorithm, contest), algorithm, contest
 
 
 @contextmanager

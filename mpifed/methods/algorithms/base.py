@@ -30,6 +30,12 @@ class Algorithm:
     needs_one_server: ClassVar[bool] = False
     sends_plain_updates: ClassVar[bool] = True  # a client's model less the one that it received
 
+    @property
+    def suits_privacy(self) -> bool:
+        """Whether all that leaves a client is one update, which depends on no earlier round."""
+        kind = type(self)
+        return kind.client_update is Algorithm.client_update and kind.collect is Algorithm.collect
+
     def start(self, server: Server) -> None:
         """Set up the server's state, before round 1."""
 

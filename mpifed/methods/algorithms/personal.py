@@ -19,6 +19,7 @@ class Ditto(Algorithm):
     lam: NonNegative = 0.1
 
     has_personal_models = True
+    suits_privacy = True  # the personal model never leaves its client
 
     def client_update(self, client: Client) -> Message:
         delta = super().client_update(client)

@@ -1,0 +1,116 @@
+"""Clipping each update, and adding Gaussian noise to their sum."""
+
+import math
+import os
+from dataclasses import dataclass
+from typing import Annotated, Literal, Protocol
+
+import numpy as np
+
+from mpifed.core.errors import InputError
+from mpifed.core.values import Count, NonNegative, Positive, Range, Share
+
+_USUAL_NOISE = 1.0
+
+
+class Randomness(Protocol):
+    def random(self, size: int, /) -> np.ndarray: ...
+
+    def standard_normal(self, size: int, /) -> np.ndarray: ...
+
+
+class SystemRandomness:
+    """Every bit comes from the operating system, so no seed can bring it back."""
+
+    def random(self, size: int) -> np.ndarray:
+        return (np.frombuffer(os.urandom(8 * size), np.uint64) >> 11) * 2.0**-53
+
+    def standard_normal(self, size: int) -> np.ndarray:
+        """By Box and Muller's transform."""
+        radii = np.sqrt(-2 * np.log1p(-self.random(size)))
+        return radii * np.cos(2 * np.pi * self.random(size))
+
+
+def clipped(update: np.ndarray, limit: float) -> tuple[np.ndarray, bool]:
+    """The update with a norm of at most `limit`, and whether it had that already.
+
+    >>> clipped(np.array([3.0, 4.0]), 1)
+    (array([0.6, 0.8]), False)
+    """
+    wide = update.astype(float)
+    norm = math.sqrt(wide @ wide)
+    if norm <= limit:
+        return update, True
+    return update * (limit / norm) if math.isfinite(norm) else np.zeros_like(update), False
+
+
+@dataclass(frozen=True, kw_only=True)
+class FixedClipping:
+    """DP-FedAvg (McMahan et al. 2018): clip to `clip`, and add `noise` times that to the sum.
+
+    Or give `epsilon`, and the noise is the least that keeps to it for `horizon` rounds.
+    """
+
+    clip: Positive = 1.0
+    noise: NonNegative | None = None
+    epsilon: Positive | None = None
+    delta: Annotated[float, Range(0, 1, open_low=True, open_high=True)] = 1e-5
+    accountant: Literal["rdp", "pld"] = "rdp"
+    secure_rng: bool = False
+    horizon: Count | None = None
+
+    def __post_init__(self) -> None:
+        if self.noise is not None and self.epsilon is not None:
+            raise InputError("give noise or epsilon, not both.")
+        if self.horizon and self.epsilon is None:
+            raise InputError("horizon is the number of rounds for an epsilon, so it needs one.")
+
+    @property
+    def given_noise(self) -> float:
+        return _USUAL_NOISE if self.noise is None else self.noise
+
+    def update_noise(self, noise: float, cohort: float) -> float:
+        """The multiplier for the updates, where `noise` is that of all that a round releases."""
+        return noise
+
+    def next_clip(
+        self, clip: float, fits: np.ndarray, noise: float, cohort: float, rng: Randomness
+    ) -> float:
+        """`fits` says of each sampled client whether its update was within the clip."""
+        return clip
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdaptiveClipping(FixedClipping):
+    """The clip follows a `quantile` of the updates' norms (Andrew et al. 2021).
+
+    The count of updates within it gets noise of deviation `count_noise`: a 20th of the cohort.
+    """
+
+    clip: Positive = 0.1
+    quantile: Share = 0.5
+    rate: NonNegative = 0.2
+    count_noise: Positive | None = None
+
+    def update_noise(self, noise: float, cohort: float) -> float:
+        """
+        >>> round(AdaptiveClipping().update_noise(1, 100), 6)
+        1.005038
+        """
+        if noise >= (most := 2 * self._on_count(cohort)):
+            raise InputError(
+                f"dp-adaptive spends part of its noise on a count, so the noise of {noise:.4g} "
+                f"must be below twice count_noise, {most:.4g}. Sample more than {10 * noise:.4g} "
+                f"clients a round, or give a count_noise above {noise / 2:.4g}."
+            )
+        return noise and (noise**-2 - most**-2) ** -0.5
+
+    def next_clip(
+        self, clip: float, fits: np.ndarray, noise: float, cohort: float, rng: Randomness
+    ) -> float:
+        blur = self._on_count(cohort) * rng.standard_normal(1)[0] if noise else 0
+        share = 0.5 + (np.sum(fits - 0.5) + blur) / cohort
+        return float(np.clip(clip * np.exp(-self.rate * (share - self.quantile)), 1e-30, 1e30))
+
+    def _on_count(self, cohort: float) -> float:
+        return self.count_noise or cohort / 20

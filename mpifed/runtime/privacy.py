@@ -1,0 +1,154 @@
+"""A private run: what its accounting does not cover, and the server's noise in each round."""
+
+import dataclasses
+import math
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mpifed.core.errors import InputError
+from mpifed.core.layout import Layout
+from mpifed.core.protocols import ClientReport
+from mpifed.core.settings import Settings
+from mpifed.core.specs import Spec
+from mpifed.core.streams import stream
+from mpifed.methods.algorithms import Algorithm
+from mpifed.methods.compression import Compressor
+from mpifed.methods.privacy import MECHANISMS
+from mpifed.methods.privacy.accounting import Accountant
+from mpifed.methods.privacy.mechanisms import FixedClipping, Randomness, SystemRandomness
+from mpifed.methods.samplers import poisson_rate
+from mpifed.methods.views import Mean
+from mpifed.runtime.contest import Contest
+from mpifed.runtime.plan import cohort_size
+
+COLUMNS = ("epsilon", "clip", "clipped")
+
+
+def made_private(settings: Settings, algorithm: Algorithm, contest: Contest) -> Settings:
+    """The settings with Poisson sampling and a fixed horizon, if the accounting covers them."""
+    if not (spec := settings.privacy):
+        return settings
+    if reason := _uncovered(settings, algorithm, contest):
+        raise InputError(f"--privacy cannot vouch for {reason}.")
+    if settings.sampler.name == "uniform":
+        warnings.warn(
+            "--privacy needs Poisson sampling, so each client now takes part on a coin toss, at "
+            "the cohort's rate.",
+            stacklevel=1,
+        )
+    if "epsilon" in spec.params:
+        spec = Spec(spec.name, {"horizon": settings.rounds} | spec.params)
+    return dataclasses.replace(settings, sampler=Spec("poisson"), privacy=spec)
+
+
+def _uncovered(settings: Settings, algorithm: Algorithm, contest: Contest) -> str | None:
+    remembered = "carries a client's data from one round into the next"
+    sampler, attack = settings.sampler, contest.attack
+    if not sampler.is_built_in or sampler.name not in ("uniform", "poisson"):
+        return f"--sampler {sampler}: ε rests on each client's own coin toss"
+    if not algorithm.suits_privacy or algorithm.weighting == "examples":
+        return (
+            f"--algorithm {settings.algorithm}: ε covers one plain update from each client in a "
+            "synchronous round, all weighed alike"
+        )
+    if not contest.rule.is_plain_mean:
+        return f"--aggregator {settings.aggregator}: the noise is sized for a sum"
+    if attack and attack.colludes:
+        return f"--attack {settings.attack}: it copies honest clients' data into other updates"
+    if settings.edge_rounds > 1:
+        return "--edge-rounds: clients would start from an edge's model that has had no noise"
+    if settings.edges > 1 and settings.edge_weights == "equal":
+        return "--edge-weights equal: a client's weight would depend on who else was sampled"
+    if settings.keep_optimizer:
+        return f"--keep-optimizer: it {remembered}"
+    if settings.compress and Compressor(settings.compress).feeds_back:
+        return f"--compress {settings.compress}: error feedback {remembered}. Set feedback=false"
+    return None
+
+
+def check_statistics(layout: Layout, private: np.ndarray) -> None:
+    if np.count_nonzero(private >= layout.count("trainable")) < layout.count("statistic"):
+        raise InputError(
+            "--privacy cannot vouch for the model's BatchNorm statistics, which would leave the "
+            "clients unclipped. Use GroupNorm, or keep them local with --algorithm fedbn."
+        )
+
+
+@dataclass(frozen=True)
+class Curator:
+    """The trusted server's part."""
+
+    mechanism: FixedClipping
+    accountant: Accountant
+    cohort: float  # as expected; a sum is divided by this, whoever came
+    seed: int
+
+    @classmethod
+    def of(cls, settings: Settings, sizes: np.ndarray) -> "Curator":
+        assert settings.privacy is not None
+        own, clients = MECHANISMS.make(settings.privacy), int(np.count_nonzero(sizes))
+        rate = poisson_rate(settings, cohort_size(settings, sizes), clients)
+        try:
+            if own.epsilon and own.horizon:
+                terms = own.accountant, rate, own.epsilon, own.delta, own.horizon
+                accountant = Accountant.calibrated(*terms)
+            else:
+                accountant = Accountant(own.accountant, rate, own.given_noise, own.delta)
+            own.update_noise(accountant.noise, rate * clients)
+        except InputError as error:
+            raise InputError(f"--privacy: {error}") from None
+        for concern in _concerns(own, clients, settings.rounds):
+            warnings.warn(concern, stacklevel=1)
+        return cls(own, accountant, rate * clients, settings.seed)
+
+    def randomness(self, purpose: str, turn: int) -> Randomness:
+        return SystemRandomness() if self.mechanism.secure_rng else stream(self.seed, purpose, turn)
+
+    def release(
+        self, mean: Mean, reports: Sequence[ClientReport], clip: float, number: int
+    ) -> tuple[Mean, float]:
+        """From the mean of a round's clipped updates: what may be seen, and the next clip."""
+        own, noise, rng = self.mechanism, self.accountant.noise, self.randomness("noise", number)
+        total = rng.standard_normal(len(mean.delta))
+        total *= own.update_noise(noise, self.cohort) * clip
+        total += np.float32(mean.clients) * mean.delta
+        delta = (total / self.cohort).astype(np.float32)
+        fits = np.array([report.fits_clip for report in reports])
+        expected = max(1, round(self.cohort))  # the true counts have had no noise
+        released = Mean(delta, np.zeros_like(mean.statistics), {}, expected, expected)
+        return released, own.next_clip(clip, fits, noise, self.cohort, rng)
+
+    def columns(
+        self, reports: Sequence[ClientReport], clip: float, number: int, is_evaluated: bool
+    ) -> dict[str, float]:
+        is_due = is_evaluated or self.accountant.kind == "rdp"  # the other takes a second or so
+        epsilon = self.accountant.epsilon(number) if is_due else math.nan
+        cut = sum(not report.fits_clip for report in reports)
+        return dict(zip(COLUMNS, (epsilon, clip, cut), strict=True))
+
+    def describe(self, rounds: int) -> dict[str, Any]:
+        own, epsilon = self.accountant, self.accountant.epsilon(rounds)
+        return {
+            "accountant": own.kind,
+            "delta": own.delta,
+            "rate": own.rate,
+            "noise": own.noise,
+            "planned_epsilon": epsilon if math.isfinite(epsilon) else None,
+        }
+
+
+def _concerns(mechanism: FixedClipping, clients: int, rounds: int) -> list[str]:
+    own, horizon = mechanism, mechanism.horizon or rounds
+    found = {
+        f"delta={own.delta:g} is not below 1/{clients:,}, so it allows a whole client's data to "
+        "leak. Choose a smaller one.": own.delta >= 1 / clients,
+        "secure_rng draws cohorts and noise from the operating system, so this run cannot be "
+        "repeated.": own.secure_rng,
+        f"the noise was calibrated for {horizon} rounds, so ε passes {own.epsilon} after "
+        "those.": rounds > horizon,
+    }
+    return [concern for concern, holds in found.items() if holds]

@@ -1,0 +1,147 @@
+"""Reference values of ε, the noise that a run really adds, and what is refused."""
+
+import math
+
+import numpy as np
+import pytest
+from support import assert_close, own, shards
+
+import mpifed
+from mpifed.core.protocols import ClientReport
+from mpifed.methods.privacy.accounting import Accountant
+from mpifed.methods.privacy.mechanisms import (
+    AdaptiveClipping,
+    FixedClipping,
+    SystemRandomness,
+    clipped,
+)
+from mpifed.methods.views import Mean
+from mpifed.report.figures import pictures
+from mpifed.runtime.privacy import Curator
+
+EIGHT = {"model": "softmax", "partition": shards(30, 20, 40, 10, 25, 35, 15, 150)}
+KEEPING = EIGHT | {"save_weights": True, "save_updates": True}
+
+
+def step(run, number=1):
+    after, before = run.weights(number), run.weights(number - 1)
+    return np.concatenate(after, axis=None) - np.concatenate(before, axis=None)
+
+
+def sent(run, number=1):
+    return np.array([np.concatenate(u, axis=None) for u in run.updates(number).values()])
+
+
+@pytest.mark.parametrize(
+    ("rate", "noise", "rounds", "by_rdp", "by_pld"),
+    [(0.01, 1, 1000, 2.1014, 1.8282), (0.1, 1.5, 100, 3.9235, 3.5359), (1, 1, 1, 4.7285, 4.3772)],
+)
+def test_epsilon(rate, noise, rounds, by_rdp, by_pld):
+    found = [Accountant(kind, rate, noise, 1e-5).epsilon(rounds) for kind in ("rdp", "pld")]
+    assert found == pytest.approx([by_rdp, by_pld], rel=0.01)
+
+
+def test_calibration_and_the_ends():
+    own = Accountant.calibrated("rdp", 0.01, 2, 1e-5, 1000)
+    assert own.noise == pytest.approx(1.0223, rel=0.001)
+    assert (own.epsilon(0), own.epsilon(1000) <= 2) == (0, True)
+    assert Accountant.calibrated("pld", 1, 4.3772, 1e-5, 1).noise == pytest.approx(1, rel=0.01)
+    assert Accountant("rdp", 0.1, 0, 1e-5).epsilon(1) == math.inf
+
+
+def test_the_worked_round():
+    updates, fits = zip(*(clipped(np.array(u), 1) for u in [(3, 4.0), (0.3, 0.4), (0.0, 0)]), strict=True)
+    reports = [ClientReport(0, 0, 1, 0, 0, 0, 0, False, fits_clip=fit) for fit in fits]
+    mean = Mean(np.mean(updates, axis=0), np.zeros(0), clients=3)
+    for mechanism, next_clip in ((FixedClipping(), 1), (AdaptiveClipping(), 0.975310)):
+        curator = Curator(mechanism, Accountant("rdp", 0.5, 0, 1e-5), cohort=4, seed=0)
+        released, clip = curator.release(mean, reports, 1, 1)
+        assert [*released.delta, clip] == pytest.approx([0.225, 0.3, next_clip], abs=1e-6)
+    assert clipped(np.array([np.inf, 1]), 1)[0].tolist() == [0, 0]
+
+
+def test_the_adaptive_count_has_its_noise():
+    rng, own = np.random.default_rng(0), AdaptiveClipping()
+    clips = [own.next_clip(1, np.arange(100) < 50, 1, 100, rng) for _ in range(3000)]
+    assert np.std(np.log(clips)) == pytest.approx(0.2 * 5 / 100, rel=0.05)
+
+
+def test_system_randomness_is_normal_and_uniform():
+    from scipy.stats import kstest
+
+    rng = SystemRandomness()
+    assert kstest(rng.standard_normal(50_000), "norm").statistic < 0.02
+    assert kstest(rng.random(50_000), "uniform").statistic < 0.02
+
+
+@pytest.mark.parametrize("extra", [{}, {"edges": 3, "compress": "qsgd:bits=2"}])
+def test_a_round_is_the_clipped_sum_plus_noise_over_the_expected_cohort(train, capsys, extra):
+    settings = KEEPING | extra | {"clients_per_round": 4, "attack": "gaussian", "attackers": 3}
+    silent = train(**settings, rounds=3, privacy="dp:clip=0.3,noise=0")
+    assert "Poisson sampling" in capsys.readouterr().err
+    assert silent.settings["sampler"] == "poisson"
+    assert set(silent.rounds["clients"]) != {4}
+    for number in (1, 2, 3):
+        norms = np.linalg.norm(sent(silent, number), axis=1)
+        assert norms.max() <= 0.3 + 1e-6
+        assert silent.rounds["clipped"][number - 1] == np.sum(norms > 0.29999)
+        np.testing.assert_allclose(step(silent, number), sent(silent, number).sum(0) / 4, atol=1e-7)
+    noisy = train(**settings, privacy="dp:clip=0.3,noise=2")
+    noise = step(noisy) - step(silent)
+    assert (noise.mean(), noise.std()) == pytest.approx((0, 2 * 0.3 / 4), abs=0.005)
+
+
+def test_without_noise_or_clipping_it_is_the_unweighted_mean(train):
+    class Unweighted(mpifed.Algorithm):
+        weighting = "equal"
+
+    private = train(**EIGHT, rounds=2, privacy="dp:clip=100,noise=0")
+    assert_close(private.weights(), train(**EIGHT, rounds=2, algorithm=Unweighted).weights())
+    assert private.rounds["epsilon"].tolist() == [math.inf] * 2
+
+
+def test_an_empty_round_adds_noise_and_a_resume_counts_on(train, capsys):
+    run = train(**KEEPING, client_fraction=0.001, privacy="dp:epsilon=1", rounds=2)
+    noise = run.info["privacy"]["noise"]
+    assert run.rounds["clients"].tolist() == [0, 0]
+    assert step(run, 2).std() == pytest.approx(noise / 0.008, rel=0.05)
+    assert run.rounds["epsilon"][1] == pytest.approx(1, abs=0.01)
+    longer = mpifed.run(resume=run.path, rounds=4, partition=EIGHT["partition"])
+    assert "calibrated for 2 rounds" in capsys.readouterr().err
+    assert longer.rounds["epsilon"][3] == Accountant("rdp", 0.001, noise, 1e-5).epsilon(4)
+    assert "against-epsilon" in {picture.name for picture in pictures({"run": longer})}
+
+
+def test_the_adaptive_clip_finds_the_median_norm(train):
+    spec = "dp-adaptive:noise=0,clip=0.01,rate=1"
+    run = train(**EIGHT, privacy=spec, algorithm="fedavgm:server_lr=0", rounds=25)
+    last = run.clients.query("round == 25")["update_norm"]
+    assert last.quantile(0.25) < run.rounds["clip"].iloc[-1] < last.quantile(0.75)
+
+
+def test_secure_runs_differ_and_say_so(train, capsys):
+    settings = {"model": "softmax", "clients": 200, "client_fraction": 0.5}
+    runs = [train(**settings, privacy="dp:secure_rng=true,delta=0.01") for _ in range(2)]
+    assert set(runs[0].clients["client"]) != set(runs[1].clients["client"])
+    said = capsys.readouterr().err
+    assert "cannot be repeated" in said and "not below 1/200" in said
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"sampler": "power-of-choice"}, "coin toss"),
+        *(({"algorithm": name}, name) for name in ("scaffold", "fednova", "fedbuff")),
+        ({"compress": "topk"}, "feedback=false"),
+        ({"aggregator": "krum"}, "sized for a sum"),
+        ({"model": own("tiny_noisy")}, "BatchNorm"),
+        ({"privacy": "dp-adaptive"}, "more than 10 clients"),
+        ({"privacy": "dp:noise=1,epsilon=2"}, "not both"),
+        ({"privacy": "dp:epsilon=1e-9,delta=1e-12"}, "no noise gives"),
+        ({"privacy": "dp:noise=0.01,accountant=pld"}, "0.3 or more"),
+    ],
+)
+def test_refusals(train, tmp_path, settings, message):
+    with pytest.raises(mpifed.InputError, match=message):
+        train(**EIGHT | {"privacy": "dp"} | settings)
+    assert not (tmp_path / "results").exists()
