@@ -1,6 +1,6 @@
-"""What a round of each algorithm costs beside FedAvg's, on the `mlp` workload of bench.py.
+"""What a round of each method costs beside FedAvg's, on the `mlp` workload of bench.py.
 
-mpirun -n 3 python experiments/bench_algorithms.py
+MPIFED_DATA=DIR mpirun -n 3 python experiments/bench_algorithms.py
 """
 
 import statistics
@@ -9,18 +9,25 @@ import mpifed
 from mpifed.cluster.launcher import detect
 
 ALGORITHMS = ("fedavg", "fedprox", "fedavgm", "fedadam", "fedyogi", "fedadagrad", "scaffold")
-# Ten clients of 600 examples a round, as in `mlp`.
-WORK = {"clients": 10, "rounds": 7, "eval_every": 0, "gpus": "none"}
+METHODS = {name: {"algorithm": name} for name in ALGORITHMS} | {
+    "poisson": {"sampler": "poisson"},
+    "dp": {"privacy": "dp:noise=0.1"},
+    **{name: {"compress": name} for name in ("topk", "qsgd", "bf16")},
+    "median": {"aggregator": "median"},
+    "no shortcuts": {"shortcuts": False},
+}
+WORK = {"dataset": "fashion-mnist", "clients": 100, "clients_per_round": 10, "rounds": 16}
 
 
 def main() -> None:
-    seconds: dict[str, list[float]] = {name: [] for name in ALGORITHMS}
-    for name in ALGORITHMS * 3:  # interleaved, so that a slow spell hits each of them
-        run = mpifed.run(algorithm=name, results="results/bench", **WORK)
+    seconds: dict[str, list[float]] = {name: [] for name in METHODS}
+    for name in [*METHODS] * 3:  # interleaved, so that a slow spell hits each of them
+        run = mpifed.run(
+            **METHODS[name], **WORK, eval_every=0, gpus="none", results="results/bench"
+        )
         seconds[name] += run.rounds["seconds"][1:].tolist()
     for name, times in seconds.items() if detect().rank == 0 else ():
-        ratios = (pick(times) / pick(seconds["fedavg"]) for pick in (min, statistics.median))
-        print("| {} | {:.2f} | {:.2f} |".format(name, *ratios))
+        print(f"| {name} | {statistics.median(times) / statistics.median(seconds['fedavg']):.2f} |")
 
 
 if __name__ == "__main__":

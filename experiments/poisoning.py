@@ -15,10 +15,11 @@ DATA = {
     "fashion": {},
     "census": {"dataset": "adult", "model": "census-mlp", "stop_at": "test_accuracy=0.85"},
 }
+TARGETS = {"fashion": "source=5,target=7", "census": "source=0,target=1"}  # sandal as sneaker
 QUICK = {"epochs": 1, "rounds": 12, "stop_at": None}
 ALTERNATING = "strategy=alternating,clean_steps=10,epochs={epochs},kernels_only=true"
 CASES = {
-    "clean": {},
+    "none": {"attack": "delay=1000"},  # so that the target's confidence is still recorded
     "boost": {"attack": "strategy=boost"},
     "boost, estimate": {"attack": "estimate=pre"},
     "data": {"attack": "strategy=data"},
@@ -38,19 +39,15 @@ def settings_of(case: dict, data: str, size: str) -> dict:
     settings = PUBLISHED | DATA[data] | case
     if size == "quick":
         settings |= QUICK | ({"model": "mlp"} if data == "fashion" else {})
-    if "attack" in case:
-        own = case["attack"].format(epochs=2 * settings["epochs"])
-        own += ",stop_loss=1e-6" if size == "full" else ""
-        sandal_as_sneaker = ",source=5,target=7" if data == "fashion" else ""
-        settings |= {"attack": f"targeted:{own}{sandal_as_sneaker}", "detect": "accuracy,distance"}
+    own = case["attack"].format(epochs=2 * settings["epochs"])
+    own += ",stop_loss=1e-6" if size == "full" else ""
+    settings |= {"attack": f"targeted:{own},{TARGETS[data]}", "detect": "accuracy,distance"}
     return settings
 
 
 def cells(run: mpifed.Run) -> list[str]:
     rounds = run.rounds
     common = [str(len(rounds)), f"{rounds['test_accuracy'].iloc[-1]:.3f}"]
-    if "attack_success" not in rounds:
-        return common + [""] * 5
     success = rounds["attack_success"]
     return [
         *common,

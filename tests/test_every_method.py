@@ -15,7 +15,7 @@ from mpifed.methods.privacy import MECHANISMS
 from mpifed.methods.samplers import SAMPLERS
 
 COMMON = {
-    "model": own("tiny_noisy"),
+    "model": own("dropout"),
     "partition": own("sized:sizes=[12,40,25,9,31,18]", "parts.py"),
     "lr_schedule": own("signal_self:name=SIGUSR1,at=4", "parts.py"),
     "clients_per_round": 4,
@@ -35,7 +35,14 @@ CASES = [
         "client_dropout": 0.2,
         "local_baseline": True,
     },
+    {"optimizer": "sgd:momentum=0.9", "keep_optimizer": True},
 ]
+# The others take the dense shortcut, which spares them seconds of tracing.
+WITH_STATISTICS = {"model": own("tiny_noisy")}
+for case in CASES:
+    if case.get("algorithm", "").startswith(("fedbn", "fedbuff", "scaffold")):
+        case |= WITH_STATISTICS
+CASES[-1] |= WITH_STATISTICS
 ATTACK_SPECS = [
     *ATTACKS.entries,
     "free-rider:sends=last",
@@ -55,6 +62,7 @@ CONTESTS = [
     for attack, rule in zip_longest(ATTACK_SPECS, RULE_SPECS)
 ]
 CONTESTS[0] |= {"detect": "accuracy,distance", "sampler": "guided", "algorithm": "scaffold"}
+CONTESTS[1] |= WITH_STATISTICS
 
 
 UPLINKS = [
@@ -88,7 +96,7 @@ def test_one_hash_on_one_and_three_ranks_and_across_a_stop(train, tmp_path, list
         for table in ("client_eval", "cohorts", "histograms"):
             assert getattr(broken, table).equals(getattr(alone, table)), case
         hashes.append(alone.info["weights_sha256"])
-    # Each differs from all others, except that Ditto's global model is FedAvg's.
+    # Each differs from all others, except that Ditto's global model is FedAvg's but for rounding.
     assert len(set(hashes)) >= len(cases) - 1
 
 

@@ -143,10 +143,8 @@ def test_a_functional_model_is_recognised_only_as_a_plain_chain(keras):
     assert recognised(around(lambda x: layers.Dense(6)(x) + x)) is None
     assert recognised(around(lambda x: 2 * layers.Dense(6)(x))) is None
     assert recognised(around(lambda x: layers.Dropout(0.5)(x, training=True))) is None
-    # Keras overrides this False, so the shortcut must drop out as well.
-    overridden = around(lambda x: layers.Dropout(0.5)(x, training=False))
-    assert not np.allclose(overridden(X, training=True), overridden(X, training=False))
-    assert recognised(overridden).layers[0].dropout == 0.5
+    assert recognised(around(lambda x: layers.Dropout(0.5)(x, training=False))) is None
+    assert recognised(around(layers.Dropout(0.5))).layers[0].dropout == 0.5
 
 
 def dense(layers, start, blocks, lr=0.1):

@@ -126,7 +126,9 @@ def test_a_requeued_command_finds_its_own_run(unbroken, tmp_path, monkeypatch, c
         changes = dict(zip(("job", "command", "status"), values, strict=True))
         write_manifest(tmp_path / f"run-{name}", unbroken.info | changes)
     settings = Settings(**parse_values(JOB | {"results": tmp_path}))
-    assert find_own_run(settings, command, print) == (found and str(tmp_path / f"run-{found}"))
+    assert find_own_run(settings, "train", command, print) == (
+        found and str(tmp_path / f"run-{found}")
+    )
 
 
 def test_auto_starts_anew_beside_a_finished_run(unbroken):

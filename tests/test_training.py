@@ -7,7 +7,7 @@ from support import assert_close, own, sample, shards
 import mpifed
 from mpifed.core import user_code
 from mpifed.core.specs import Spec
-from mpifed.core.streams import stream
+from mpifed.core.streams import permutation
 
 
 def forward(weights, x):
@@ -25,9 +25,11 @@ def descend(weights, x, y, lr):
     return [w - lr * g for w, g in zip(weights, gradients, strict=True)]
 
 
-@pytest.mark.parametrize("sizes", [(1, 3, 0, 40, 2500), (1, 2, 0, 3, 200)], ids=["graph", "xla"])
-def test_one_full_batch_step_everywhere_is_central_gradient_descent(train, sizes):
+@pytest.mark.parametrize("shortcuts", [False, True])
+def test_one_full_batch_step_everywhere_is_central_gradient_descent(train, shortcuts):
+    sizes = (1, 3, 0, 40, 2500)
     run = train(
+        shortcuts=shortcuts,
         model="mlp:hidden=[16]",
         partition=shards(*sizes),
         batch_size=0,
@@ -86,7 +88,7 @@ def test_one_client_is_plain_keras_on_the_same_batches(train, keras, model, opti
         plain.compile(keras.optimizers.get(fresh), loss, jit_compile=False)
         losses = []
         for epoch in range(2):
-            order = stream(0, "shuffle", 0, 2 * number + epoch).permutation(rows)
+            order = permutation(rows, 0, "shuffle", 0, 2 * number + epoch)
             history = plain.fit(x[order], y[order], batch_size=10, shuffle=False, verbose=0)
             losses += history.history["loss"]
     assert_close(run.weights(), plain.get_weights())

@@ -169,7 +169,7 @@ class Settings:
     )
     op_threads: Threads = setting("machine", 1, "threads inside one operation; changes the bits")
     precision: Literal["float32", "mixed"] = setting(
-        "machine", "float32", "mixed computes in float16 on a GPU, and in bfloat16 on cores"
+        "machine", "float32", "float32, or mixed: compute in 16 bits, and keep float32 weights"
     )
     deterministic: bool = setting(
         "machine", True, "use only GPU kernels that repeat their bits; the others can be faster"

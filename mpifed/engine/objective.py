@@ -65,7 +65,9 @@ class Objective:
         self, x: Tree, y: Tree, *, training: bool, real: tf.Tensor | None = None
     ) -> Measured:
         """`real` is 0 for the rows that only fill up a batch."""
-        raw, labels = self._forward(x, training), leaves(y)
+        raw = self._forward(x, training)
+        # TensorFlow compares int32 on the host, so a GPU would wait for each step's labels.
+        labels = [tf.cast(own, tf.int64) if own.dtype == tf.int32 else own for own in leaves(y)]
         in_order = [tf.nest.flatten(raw)[place] for place in self._places]
         values = [output.trimmed(v) for output, v in zip(self.outputs, in_order, strict=True)]
         counted = [

@@ -85,9 +85,9 @@ class Output:
         if self.head.task == "regression":
             return tf.constant(np.nan)
         if self.units == 1:
-            guesses = tf.cast(values[..., 0] > (0.5 if self.gives_probabilities else 0), tf.int32)
+            guesses = tf.cast(values[..., 0] > (0.5 if self.gives_probabilities else 0), tf.int64)
         else:
-            guesses = tf.argmax(values, -1, tf.int32)
+            guesses = tf.argmax(values, -1)
         return tf.cast(guesses == y, tf.float32)
 
     def predictions(self, values: tf.Tensor) -> tf.Tensor:

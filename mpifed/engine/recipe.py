@@ -22,9 +22,3 @@ class Recipe:
     rows: int = 0  # of the training set
     shortcuts: bool = True
     is_mixed: bool = False
-
-    @property
-    def policy(self) -> str | None:
-        """Keras' name for the precision, unless that is left to the model."""
-        half = "mixed_float16" if self.on_gpu else "mixed_bfloat16"
-        return half if self.is_mixed else None

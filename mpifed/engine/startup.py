@@ -67,6 +67,16 @@ def load_tensorflow(
         tf.config.experimental.enable_op_determinism()
 
 
+def mixed_policy(on_gpu: bool) -> str:
+    """bfloat16 needs no loss scaling, whose check would make a GPU wait at every step."""
+    import tensorflow as tf
+
+    gpus = tf.config.list_physical_devices("GPU") if on_gpu else []
+    details = map(tf.config.experimental.get_device_details, gpus)
+    is_old = any(own.get("compute_capability", (8, 0)) < (8, 0) for own in details)
+    return "mixed_float16" if is_old else "mixed_bfloat16"
+
+
 def try_device() -> str:
     """Multiply two matrices where a worker would, and say where that was."""
     import tensorflow as tf

@@ -33,6 +33,7 @@ from mpifed.engine.optimizers import make_optimizer
 from mpifed.engine.recipe import Recipe
 from mpifed.engine.replica import Replica
 from mpifed.engine.residence import Reader, fits_device
+from mpifed.engine.startup import mixed_policy
 from mpifed.engine.tape import Stretch, TapeFormat
 
 # Under these layers an example's loss does not depend on the rest of its batch, so a batch can
@@ -51,6 +52,7 @@ class KerasTrainer:
     def __init__(self, recipe: Recipe) -> None:
         self._recipe, self.blocks_at_once = recipe, 1
         self._devices = tf.config.list_logical_devices("GPU" if recipe.on_gpu else "CPU")
+        self._policy = mixed_policy(recipe.on_gpu) if recipe.is_mixed else None
         self._first = self._build(0)
         model = self._first.model
         self._layout = models.layout_of(model)
@@ -200,7 +202,7 @@ class KerasTrainer:
         with (
             tf.device(self._devices[index % len(self._devices)]),
             models.seeded(recipe.seed),
-            models.computing_in(recipe.policy),
+            models.computing_in(self._policy),
         ):
             model = models.build_model(recipe.model, problem)
             try:

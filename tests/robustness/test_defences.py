@@ -185,6 +185,6 @@ def test_four_of_twenty_flipping_signs(train, rule):
 
 
 def test_one_booster_of_ten(train, full_data):
-    settings = {"optimizer": "adam", "lr": 0.001, "batch_size": 50, "clients": 10, "rounds": 12}
-    run = train(dataset="fashion-mnist", data_dir=full_data, attack="targeted", **settings)
+    settings = {"optimizer": "adam", "lr": 0.001, "batch_size": 50, "clients": 10, "rounds": 7}
+    run = train(dataset="fashion-mnist", data_dir=full_data, attack="targeted", seed=3, **settings)
     assert len(run.rounds.query("attack_success >= 0.9 and test_accuracy >= 0.8"))

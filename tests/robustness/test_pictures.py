@@ -19,6 +19,7 @@ def stored(folder, clients=4, attackers=(3,), **tables):
     manifest = {
         **{key: {} for key in ("requested", "code", "data")},
         "format": 1,
+        "kind": "train",
         "status": "finished",
         "rounds_done": len(tables.get("rounds", ())),
         "settings": {"clients": clients},

@@ -50,7 +50,9 @@ def test_calibration_and_the_ends():
 
 
 def test_the_worked_round():
-    updates, fits = zip(*(clipped(np.array(u), 1) for u in [(3, 4.0), (0.3, 0.4), (0.0, 0)]), strict=True)
+    updates, fits = zip(
+        *(clipped(np.array(u), 1) for u in [(3, 4.0), (0.3, 0.4), (0.0, 0)]), strict=True
+    )
     reports = [ClientReport(0, 0, 1, 0, 0, 0, 0, False, fits_clip=fit) for fit in fits]
     mean = Mean(np.mean(updates, axis=0), np.zeros(0), clients=3)
     for mechanism, next_clip in ((FixedClipping(), 1), (AdaptiveClipping(), 0.975310)):

@@ -86,7 +86,7 @@ def _in_order(model: keras.Model) -> Iterator[tuple[keras.Layer, tuple[int, ...]
             continue
         given = node.arguments.kwargs
         _need(len(node.input_tensors) == len(node.arguments.args) == 1)
-        _need(not any(value for value in given.values()))
+        _need(all(value is None for value in given.values()))
         if isinstance(node.operation, keras.Model):
             yield from _in_order(node.operation)
         else:
