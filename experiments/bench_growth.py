@@ -70,7 +70,7 @@ def main() -> None:
     parser = make_parser(__doc__, repeats=2)
     add, everything = parser.add_argument, [*GROWTHS, *WORKER_ROUNDS]
     add("--only", nargs="+", choices=everything, default=everything, help="mlp, cnn: the workers")
-    add("--cohort", type=count, default=30, help="before it grows; the population is ten cohorts")
+    add("--cohort", type=count, default=10, help="before it grows; the population is ten cohorts")
     add("--examples", type=count, default=60, help="of a client")
     add("--rounds", type=timed_rounds, default=20, help="before they grow")
     add("--worker-rounds", type=timed_rounds, help="rounds for one worker against two")

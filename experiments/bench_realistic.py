@@ -40,7 +40,7 @@ WORKLOADS: dict[str, dict[str, Any]] = {
         "clients_per_round": 2,
         "local_steps": 2,
         "lr": 0.01,
-        "rounds": 4,
+        "rounds": 12,
     },
     "mlp-evaluated": {
         "dataset": "fashion-mnist",

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import assert_close, finished, own, shards, train_command
 
+import mpifed
 from mpifed.core.protocols import Batch, Head, LocalWork, Problem, Pull, Rows
 from mpifed.core.specs import Spec
 from mpifed.engine.dense.network import Layer, Network
@@ -137,6 +138,15 @@ def test_a_functional_model_is_recognised_only_as_a_plain_chain(keras):
         inputs = keras.Input(X.shape[1:])
         return keras.Model(inputs, layers.Dense(3)(middle(layers.Flatten()(inputs))))
 
+    class Bare(keras.optimizers.schedules.LearningRateSchedule):
+        def __call__(self, step):
+            return 0.1
+
+    compiled = around(layers.Dense(4))
+    compiled.compile(keras.optimizers.SGD(Bare()), keras.losses.SparseCategoricalCrossentropy(True))
+    assert recognised(compiled)
+    whole_numbers = keras.Input(X.shape[1:], dtype="int32")
+    assert not recognised(keras.Sequential([whole_numbers, layers.Flatten(), layers.Dense(3)]))
     twice = layers.Dense(6)
     assert recognised(around(layers.Dense(4, "relu"))).layers[0].activation == "relu"
     assert recognised(around(lambda x: twice(twice(x)))) is None
@@ -211,6 +221,8 @@ def test_mixed_precision_stays_near_and_leaves_the_policy_alone(train, keras):
     assert mixed.info["weights_sha256"] != full.info["weights_sha256"]
     assert_close(mixed.weights(), full.weights(), 0.02)
     assert keras.config.dtype_policy().name == "float32"
+    with pytest.raises(mpifed.InputError, match="made already"):
+        train(model=full.model(), precision="mixed")
 
 
 @pytest.mark.mpi

@@ -74,6 +74,17 @@ def all_layers(model: keras.Model) -> Iterator[keras.Layer]:
     return iter(model._flatten_layers())
 
 
+def computes_in_half(model: keras.Model) -> bool:
+    return any(
+        "16" in layer.compute_dtype for layer in all_layers(model) if layer._trainable_variables
+    )
+
+
+def loss_weights(model: keras.Model) -> Any:
+    """Not through get_compile_config, which fails on an optimiser or metric without a config."""
+    return model._compile_config.config.get("loss_weights")
+
+
 def layout_of(model: keras.Model) -> Layout:
     trainable = {id(weight) for weight in model.trainable_weights}
     # Keras calls both statistics and frozen weights non-trainable; their layer tells them apart.
@@ -134,5 +145,5 @@ def _copy(model: keras.Model) -> keras.Model:
     for theirs, ours in zip(model.weights, copy.weights, strict=True):
         ours.trainable = theirs.trainable
     if getattr(model, "loss", None) is not None:
-        copy.compile("sgd", model.loss, model.get_compile_config().get("loss_weights"))
+        copy.compile("sgd", model.loss, loss_weights(model))
     return copy

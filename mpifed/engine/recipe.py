@@ -20,5 +20,6 @@ class Recipe:
     replicas: int = 1
     weights_file: Path | None = None
     rows: int = 0  # of the training set
+    op_threads: int = 1
     shortcuts: bool = True
     is_mixed: bool = False

@@ -58,6 +58,11 @@ class KerasTrainer:
         self._layout = models.layout_of(model)
         if not self._layout.count("trainable"):
             raise InputError(f"the model {recipe.model} has no trainable weights.")
+        if recipe.is_mixed and not models.computes_in_half(model):
+            raise InputError(
+                f"--precision mixed cannot change the layers of {recipe.model}, which are made "
+                "already. Give a function that makes them, or set their dtype policy yourself."
+            )
         # The user may hold on to the model, or to layers of it.
         self._as_built = None if recipe.model.is_built_in else model.get_weights()
         if recipe.weights_file:
@@ -67,7 +72,7 @@ class KerasTrainer:
         padded = padded and _suits_xla(self._first)
         self._format = TapeFormat.fitting(recipe.problem.sample, recipe.batch_size, padded)
         self._network = None
-        if recipe.shortcuts and not recipe.on_gpu and blas_repeats():
+        if recipe.shortcuts and not recipe.on_gpu and recipe.op_threads == 1 and blas_repeats():
             self._network = network_of(model, self._layout, recipe.problem)
         is_resident = recipe.on_gpu and fits_device(recipe.problem, recipe.rows)
         self._reader = Reader(recipe.rows * is_resident, self._devices[0].name)

@@ -41,6 +41,9 @@ class LocalAttacker:
             float(plan.shares[position]),
             plan.shares[allies].sum().item(),
         )
+        if order.divisor:  # else what it sends would depend on who else was sampled
+            self.share = 1 / order.divisor
+            self.joint_share = max(self.share, float(job.contest.is_attacker.mean()))
         self.weights, self.previous = client.weights, arrays.get("previous", client.weights)
         self.classes, self.goal = job.data.train.head.size, job.contest.goal
         self.rng = stream(job.settings.seed, "attack", self._turn, client.id)

@@ -100,19 +100,14 @@ class RoundConductor:
 
     def sample(self, turn: int) -> np.ndarray:
         settings, sizes = self.settings, self.sizes
-        curator = self._job.curator
-        rng: Any = (
-            curator.randomness("cohort", turn) if curator else stream(settings.seed, "cohort", turn)
-        )
+        rng = self._randomness("cohort", turn)
         drawn = np.unique(self._job.method.sampler(self._for_sampler, rng))
         if len(drawn) and (drawn.dtype.kind not in "iu" or drawn[0] < 0 or drawn[-1] >= len(sizes)):
             raise RunError(f"the sampler must give ids from 0 to {len(sizes) - 1}, not {drawn}.")
         cohort = drawn.astype(int)[sizes[drawn.astype(int)] > 0]
         if not settings.client_dropout:
             return cohort
-        stays = (
-            stream(settings.seed, "dropout", turn).random(len(cohort)) >= settings.client_dropout
-        )
+        stays = self._randomness("dropout", turn).random(len(cohort)) >= settings.client_dropout
         dropped = len(cohort) - int(stays.sum())
         self._tally.update(dropped=dropped, bytes_down=dropped * self._bytes_down())
         return cohort[stays]
@@ -151,6 +146,8 @@ class RoundConductor:
         ]
 
     def losses(self, clients: np.ndarray) -> np.ndarray:
+        if self._job.curator:
+            raise RunError("server.losses reads clients' data without noise, so --privacy bars it.")
         model = "personal" if self._job.method.private.size else "global"
         scores = self.client_scores(np.unique(clients), [(model, "train")], self.flat)
         by_client = {score.client: score.value for score in scores if score.metric == "loss"}
@@ -231,6 +228,7 @@ class RoundConductor:
             frozenset(shown),
             tuple(witnesses),
             self._clip,
+            job.curator.cohort if job.curator else None,
         )
         arrays = {f"start {index}": group.start for index, group in enumerate(groups)}
         arrays |= {f"shared {name}": array for name, array in as_arrays(self.shared).items()}
@@ -245,6 +243,11 @@ class RoundConductor:
         self._member.announce(order, arrays | self._first | self._for_attack, parcels)
         harvest = self._member.train(order)
         return order, harvest
+
+    def _randomness(self, purpose: str, turn: int) -> Any:
+        """Who takes part must be as secret as the noise."""
+        own = self._job.curator
+        return own.randomness(purpose, turn) if own else stream(self.settings.seed, purpose, turn)
 
     def _released(self, mean: Mean | None) -> Mean | None:
         """The mean with its noise, in a private run. That is added even if no client came."""

@@ -18,6 +18,7 @@ from mpifed.runtime.contest import targets_of
 
 MAX_PREDICTION_BYTES = 1 << 30
 _MAX_PIECE_ROWS = 250
+_MAX_PIECE_IMAGES = 100  # a convolution's activations are far larger than its inputs
 _MAX_PIECE_BYTES = 8 << 20
 
 
@@ -52,7 +53,8 @@ class Evaluation:
         sample = data.problem.sample
         output_bytes = 4 * leaves(sample.y)[0][0].size * self._head.size
         row_bytes = output_bytes + sum(array[0].nbytes for array in leaves(sample.x))
-        step = min(_MAX_PIECE_ROWS, max(1, _MAX_PIECE_BYTES // row_bytes))
+        most = _MAX_PIECE_IMAGES if data.has_pixels() else _MAX_PIECE_ROWS
+        step = min(most, max(1, _MAX_PIECE_BYTES // row_bytes))
         self._step = step
         starts = range(0, len(data.store.test), step)
         self.test_pieces = [Piece("test", None, slice(first, first + step)) for first in starts]

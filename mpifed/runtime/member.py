@@ -102,6 +102,11 @@ class Member:
 
         report = self._work("baseline" if order.alone else "training", train_here, TrainReport())
         clients = report.clients if report else []
+        if self._recorder:
+            self._trained["local" if order.alone else "fed"] += clients
+        if self._recorder and not order.alone:
+            with self.watch.during("recording"):
+                self._recorder.add_clients({"round": order.number, **c._asdict()} for c in clients)
         reports, width = self._gather(report, self._has_parcels), self._job.start.layout.size
         with self.watch.during("wait"):
             shapes = self._world.broadcast(shapes_of_sums(reports))
@@ -110,12 +115,6 @@ class Member:
                 self._world.reduce_sum(sums.setdefault(key, np.zeros(shape, np.int64)).reshape(-1))
             nothing = list[int](), np.empty((0, width), np.float32)
             places, table = self._world.gather_rows(rows, width) if order.shown else nothing
-        # Only now, while the server takes its step.
-        if self._recorder:
-            self._trained["local" if order.alone else "fed"] += clients
-        if self._recorder and not order.alone:
-            with self.watch.during("recording"):
-                self._recorder.add_clients({"round": order.number, **c._asdict()} for c in clients)
         return Harvest(sums, _all_done(reports), places, table)
 
     def train_root(self, order: TrainRoot) -> np.ndarray:

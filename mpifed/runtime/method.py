@@ -78,6 +78,8 @@ def make_method(settings: Settings, algorithm: Algorithm, layout: Layout) -> Met
         places = [layout.slices[i] for i in sorted(algorithm.private(layout)) if i in layout.slices]
     private = np.concatenate([np.arange(0), *(np.arange(p.start, p.stop) for p in places)])
     cut = layout.count("trainable")
+    if settings.compress and np.count_nonzero(private < cut) == cut:
+        raise InputError(f"{settings.algorithm} keeps every layer private: nothing to --compress.")
     return Method(
         algorithm,
         sampler,

@@ -31,6 +31,7 @@ class Train:
     shown: frozenset[int] = frozenset()  # the places in the cohort whose updates are gathered
     witnesses: tuple[int, ...] = ()  # an attacker in one of these has its own model tested
     clip: float | None = None  # the largest norm of an update in a private run
+    divisor: float | None = None  # of the sum in such a run, whoever came
 
 
 @dataclass(frozen=True)

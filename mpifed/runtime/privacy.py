@@ -63,6 +63,8 @@ def _uncovered(settings: Settings, algorithm: Algorithm, contest: Contest) -> st
         return "--edge-rounds: clients would start from an edge's model that has had no noise"
     if settings.edges > 1 and settings.edge_weights == "equal":
         return "--edge-weights equal: a client's weight would depend on who else was sampled"
+    if settings.class_weight == "balanced":
+        return "--class-weight balanced: it counts all clients' labels. Give a list instead"
     if settings.keep_optimizer:
         return f"--keep-optimizer: it {remembered}"
     if settings.compress and Compressor(settings.compress).feeds_back:

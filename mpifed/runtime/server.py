@@ -92,6 +92,8 @@ class Server:
 
         row, began = outcome.row, time.perf_counter()
         if server.is_evaluated or reached(settings.stop_at, row):
+            if (curator := self._job.curator) and math.isnan(row["epsilon"]):
+                row["epsilon"] = curator.accountant.epsilon(number)
             self._evaluate(server, outcome)
             row["eval_seconds"] += time.perf_counter() - began
 

@@ -95,6 +95,10 @@ def prepare(
         )
         if settings.privacy:
             check_statistics(start.layout, method.private)
+            if data.store.description.encoder:
+                console.note(
+                    "ε does not cover the table's categories and scaling, fitted on all rows."
+                )
         if method.is_personal and not settings.holdout:
             console.note("personal models are scored on --holdout rows, and this run has none.")
         world.together(lambda: trainer.load(start) if trainer else None)
@@ -198,6 +202,7 @@ def _make_trainer(
         weights_file=Path(for_keras) if for_keras else None,
         rows=len(data.train),
         shortcuts=settings.shortcuts,
+        op_threads=settings.op_threads,
         is_mixed=settings.precision == "mixed",
     )
     return KerasTrainer(recipe)

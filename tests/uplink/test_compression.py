@@ -121,6 +121,8 @@ def test_the_manuals_codec_and_broken_ones(train, tmp_path):
         train(**SMALL, compress=Cheat)
     with pytest.raises(mpifed.InputError, match="encode and decode"):
         train(**SMALL, compress=np.sign)
+    with pytest.raises(mpifed.InputError, match="nothing to --compress"):
+        train(**SMALL, compress="topk", algorithm="fedper")
 
 
 def test_top_one_percent_on_the_default_run(train):

@@ -121,6 +121,25 @@ def test_the_adaptive_clip_finds_the_median_norm(train):
     assert last.quantile(0.25) < run.rounds["clip"].iloc[-1] < last.quantile(0.75)
 
 
+def test_nothing_unnoised_reaches_the_server_or_steers_an_attacker(train):
+    class Peeking(mpifed.Algorithm):
+        def start(self, server):
+            server.losses([0])
+
+    with pytest.raises(mpifed.RunError, match="without noise"):
+        train(**EIGHT, algorithm=Peeking, privacy="dp")
+    settings = KEEPING | {"privacy": "dp:clip=1e6,noise=0", "clients_per_round": 7, "seed": 1}
+    boosted, plain = (train(**settings, attack=a) for a in ("backdoor", "backdoor:boost=1"))
+    np.testing.assert_allclose(sent(boosted)[-1], 7 * sent(plain)[-1], atol=1e-5)
+
+
+def test_pld_reports_the_round_in_which_a_run_stops(train):
+    run = train(
+        **EIGHT, privacy="dp:accountant=pld", stop_at="train_loss=9", eval_every=5, rounds=9
+    )
+    assert run.rounds["epsilon"].tolist() == pytest.approx([4.3772], rel=0.01)
+
+
 def test_secure_runs_differ_and_say_so(train, capsys):
     settings = {"model": "softmax", "clients": 200, "client_fraction": 0.5}
     runs = [train(**settings, privacy="dp:secure_rng=true,delta=0.01") for _ in range(2)]
@@ -135,6 +154,7 @@ def test_secure_runs_differ_and_say_so(train, capsys):
         ({"sampler": "power-of-choice"}, "coin toss"),
         *(({"algorithm": name}, name) for name in ("scaffold", "fednova", "fedbuff")),
         ({"compress": "topk"}, "feedback=false"),
+        ({"class_weight": "balanced"}, "Give a list"),
         ({"aggregator": "krum"}, "sized for a sum"),
         ({"model": own("tiny_noisy")}, "BatchNorm"),
         ({"privacy": "dp-adaptive"}, "more than 10 clients"),

@@ -4,6 +4,7 @@ A step changes a layer by inputsᵀ·errors, of the batch's rank. So the layer's
 inputs a is a·W + (a·inputsᵀ)·errors. W is read in large products, and written once a window.
 """
 
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -18,8 +19,14 @@ class Drift(NamedTuple):
     shift: np.ndarray
 
     def mix(self, steps: int, plain: np.ndarray, shifted: np.ndarray) -> np.ndarray:
-        """What is linear in w after so many steps, from its values for w and for the shift."""
-        return self.keep**steps * plain + sum(self.keep**step for step in range(steps)) * shifted
+        """What is linear in w after so many steps, from its values for w and for the shift.
+
+        It overwrites `plain`.
+        """
+        if self.keep != 1:
+            plain *= self.keep**steps
+        plain += sum(self.keep**step for step in range(steps)) * shifted
+        return plain
 
 
 class Factors:
@@ -36,6 +43,10 @@ class Factors:
         self.errors = np.empty((*shape, layer.units), np.float32)  # times −lr
         self.activation = ACTIVATIONS[layer.activation]
         self.kept: np.ndarray | None = None  # dropout's factors on the inputs
+
+    @cached_property
+    def _turned_shift(self) -> np.ndarray:
+        return self._shift[..., : self.layer.inputs, :].mT.copy()
 
     def open(self, window: slice, steps: int, knows_inputs: bool) -> None:
         self._window, self._ahead = window, list[np.ndarray]()
@@ -67,7 +78,7 @@ class Factors:
         passed = _times(errors, self._turned)
         if step:
             if self._drift:
-                shifted = _times(errors, self._shift[..., : self.layer.inputs, :].mT)
+                shifted = _times(errors, self._turned_shift)
                 passed = self._drift.mix(step, passed, shifted)
             passed += errors @ self.errors[:, earlier].mT @ self.inputs[:, earlier]
         return passed
@@ -80,7 +91,7 @@ class Factors:
     def close(self, steps: int) -> None:
         """Write the window into the weights, of which each client has its own."""
         if self._drift:
-            self.matrix[:] = self._drift.mix(steps, self.matrix, self._shift)
+            self._drift.mix(steps, self.matrix, self._shift)
         for index, own in enumerate(self.matrix):
             own += self.change(slice(index, index + 1))
 

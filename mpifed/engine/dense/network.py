@@ -105,7 +105,12 @@ class Network:
                 values += matrix[-1]
             values = ACTIVATIONS[layer.activation].apply(values)
         losses, hits = self.losses_and_hits(values, self.targets(batch.y))
-        predictions = self.predictions(values)
+        predictions = values  # not by `predictions`, whose least values tie, which would spoil AUC
+        if self.loss == "sigmoid":
+            predictions = 1 / (1 + np.exp(-values))
+        elif self.loss == "softmax":
+            predictions = np.exp(values - values.max(axis=1, keepdims=True))
+            predictions /= predictions.sum(axis=1, keepdims=True)
         if self.head.task == "binary" or (self.head.task, self.head.size) == ("regression", 1):
             predictions = predictions[:, min(values.shape[1] - 1, 1)]
         return Scores(len(values), losses.sum(dtype=float), float(hits.sum())), predictions

@@ -9,6 +9,7 @@ from keras import layers, losses
 
 from mpifed.core.layout import Layout
 from mpifed.core.protocols import Problem
+from mpifed.engine import models
 from mpifed.engine.dense.network import ACTIVATIONS, Layer, Network
 
 _ACTIVATION_NAMES = {getattr(keras.activations, name): name for name in (*ACTIVATIONS, "softmax")}
@@ -83,6 +84,7 @@ def _in_order(model: keras.Model) -> Iterator[tuple[keras.Layer, tuple[int, ...]
         [node, *beside] = graph._nodes_by_depth[depth]
         _need(not beside and isinstance(node.operation, keras.Layer))
         if node.is_input:
+            _need(node.outputs[0].dtype == "float32")
             continue
         given = node.arguments.kwargs
         _need(len(node.input_tensors) == len(node.arguments.args) == 1)
@@ -108,7 +110,7 @@ def _activation(layer: keras.Layer) -> str:
 def _loss(model: keras.Model, last_activation: str) -> Literal["softmax", "sigmoid", "squared"]:
     [given] = keras.tree.flatten(model.loss)
     loss = losses.get(given)
-    _need(loss.__module__.startswith("keras.") and not model.get_compile_config()["loss_weights"])
+    _need(loss.__module__.startswith("keras.") and not models.loss_weights(model))
     function, options = getattr(loss, "fn", loss), dict(getattr(loss, "_fn_kwargs", {}))
     _need(function in _LOSSES and getattr(loss, "reduction", _MEAN) == _MEAN)
     takes_logits = options.pop("from_logits", False) or _LOSSES[function] == "squared"
