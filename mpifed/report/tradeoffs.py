@@ -48,8 +48,9 @@ def _against(
     runs: Mapping[str, StoredRun], x_label: str, cost: Callable[[pd.DataFrame], pd.Series]
 ) -> Figure | None:
     tables = {label: rounds for label, run in runs.items() if "test_loss" in (rounds := run.rounds)}
-    has_accuracy = any(rounds["test_accuracy"].notna().any() for rounds in tables.values())
-    score = "test_accuracy" if has_accuracy else "test_loss"
+    accuracies = (own["test_accuracy"] for own in tables.values() if "test_accuracy" in own)
+    score = "test_accuracy" if any(own.notna().any() for own in accuracies) else "test_loss"
+    tables = {label: rounds for label, rounds in tables.items() if score in rounds}
     figure, axes = canvas(x_label, score.replace("_", " "))
     for (label, rounds), colour in zip(tables.items(), itertools.cycle(COLOURS), strict=False):
         known = rounds.assign(cost=cost(rounds)).dropna(subset=[score, "cost"])

@@ -19,17 +19,27 @@ from mpifed.runtime.conductor import RoundConductor, States
 from mpifed.runtime.job import Job
 from mpifed.runtime.member import Member
 
+_SCRATCH = ".scratch-"
+
 
 class Trained(NamedTuple):
     flat: np.ndarray
     is_ruined: bool  # every update of the last round diverged
+    diverged: int  # updates, over all rounds
+
+
+def clear_scratch(folder: Path) -> None:
+    """Remove what the rehearsals of a job that was killed have left behind."""
+    for scratch in folder.glob(f"{_SCRATCH}*"):
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 class Rehearsal:
     """The job's round loop, on this rank alone. To use it, the rank needs a trainer."""
 
     def __init__(self, job: Job, stopping: threading.Event) -> None:
-        self._scratch = tempfile.TemporaryDirectory(prefix="mpifed-")  # for spilled client states
+        # For spilled client states. A cluster's temporary folder is often small, or in memory.
+        self._scratch = tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=job.folder)
         unwatched = {"save_updates": False, "eval_clients": False, "local_baseline": False}
         self._job = dataclasses.replace(
             job,
@@ -49,7 +59,7 @@ class Rehearsal:
         kept = ClientStates(job.folder, job.settings.state_memory << 20, {})
         first = flat if job.method.algorithm.has_personal_models else None
         states: States = defaultdict(dict)
-        is_ruined = False
+        is_ruined, diverged = False, 0
         for number in range(1, job.settings.rounds + 1) if data.sizes.any() else ():
             server = RoundConductor(job, self._member, kept, number, flat, first, states)
             server.is_evaluated = False
@@ -57,8 +67,9 @@ class Rehearsal:
             kept.commit()
             counts = server.summary()
             is_ruined = counts["diverged"] == counts["clients"] > 0
+            diverged += counts["diverged"]
         shutil.rmtree(job.folder / CLIENT_STATE, ignore_errors=True)
-        return Trained(flat, is_ruined)
+        return Trained(flat, is_ruined, diverged)
 
     def test(self, flat: np.ndarray) -> dict[str, float]:
         """A model's scores on the test set, such as "accuracy" and "loss"."""

@@ -4,6 +4,7 @@ import glob
 import hashlib
 import os
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -39,12 +40,13 @@ def settings_for(given: Mapping[str, Any], kind: str) -> Settings:
     settings = Settings(
         **{k: v for k, v in stored.items() if k in given or k not in _NOT_TAKEN_OVER}
     )
+    return settings.map_specs(partial(copy_if_lost, folder))
 
-    def copy_if_lost(key: str, spec: Spec) -> Spec:
-        is_lost = spec.code_file and not os.path.exists(spec.code_file)
-        return provenance.copy_of(spec, folder, key) if is_lost else spec
 
-    return settings.map_specs(copy_if_lost)
+def copy_if_lost(folder: Path, key: str, spec: Spec) -> Spec:
+    """The spec of a setting, pointed at the folder's copy if the user's own file is gone."""
+    is_lost = spec.code_file and not os.path.exists(spec.code_file)
+    return provenance.copy_of(spec, folder, key) if is_lost else spec
 
 
 def command_digest(given: Mapping[str, Any]) -> str:
@@ -57,30 +59,42 @@ def command_digest(given: Mapping[str, Any]) -> str:
 def find_own_run(
     settings: Settings, kind: str, command: str, note: Callable[[str], None]
 ) -> str | None:
+    """`find_run`, for a command whose settings are those of training."""
+    first_change = partial(_first_change, settings)
+    return find_run(settings.results, settings.name, kind, command, first_change, note)
+
+
+def find_run(
+    results: str,
+    name: str,
+    kind: str,
+    command: str,
+    first_change: Callable[[Mapping[str, Any]], str | None],
+    note: Callable[[str], None],
+) -> str | None:
     """For --resume auto: the run that this command began before a requeue, finished or not.
 
     Else the newest unfinished run with this name and these settings that no other job waits for.
+    `first_change` gives a setting that a manifest has otherwise, as a flag with the stored value.
     """
     job = slurm.job_id()
-    runs = list(_runs_called(settings.name, Path(absolute(settings.results)), note))
+    runs = list(_runs_called(name, Path(absolute(results)), note))
     runs = [run for run in runs if run[1]["kind"] == kind]
     own = [run for run in runs if job and run[1].get("job") == job and slurm.restarts()]
     for folder, manifest in own:
         if manifest.get("command") == command:
             return str(folder)
     for folder, manifest in own:
-        if manifest["status"] in ("running", "stopped") and (
-            was := _first_change(settings, manifest)
-        ):
+        if manifest["status"] in ("running", "stopped") and (was := first_change(manifest)):
             raise InputError(f"this job began {folder} with {was}. Put that back to resume it.")
 
     unfinished = [run for run in runs if run[1]["status"] != "finished"]
     for folder, manifest in unfinished:
         is_anothers = manifest.get("job") not in (None, job) and slurm.is_queued(manifest["job"])
-        if not _first_change(settings, manifest) and not is_anothers:
+        if not first_change(manifest) and not is_anothers:
             return str(folder)
     for folder, manifest in unfinished[:1]:
-        was = _first_change(settings, manifest)
+        was = first_change(manifest)
         why = f"was run with {was}" if was else f"belongs to job {manifest['job']}"
         note(f"{folder} is unfinished, but {why}, so a new run starts.")
     return None

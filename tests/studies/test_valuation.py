@@ -1,6 +1,7 @@
 """`mpifed value` through the real engine, in this process and on real ranks."""
 
 import json
+import re
 import shutil
 import signal
 import time
@@ -8,13 +9,14 @@ import time
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from support import USER_CODE, own, process_of, python, start, wait
+from support import own, process_of, python, start, wait
 
 import mpifed
 from mpifed.cli.main import main
 from mpifed.cluster.world import World
 from mpifed.core.errors import InputError, RunError, Stopped
 from mpifed.core.settings import parse_values
+from mpifed.runtime.client_states import ClientStates
 from mpifed.runtime.ledger import Ledger
 from mpifed.runtime.rehearsal import Rehearsal
 from mpifed.studies.valuation import cache
@@ -22,7 +24,7 @@ from mpifed.studies.valuation.options import ALL
 from mpifed.studies.valuation.study import ValuationRank
 
 JOB = {
-    "model": own("regression"),
+    "model": "softmax",
     "clients": 3,
     "partition": "mixSize",
     "rounds": 2,
@@ -74,7 +76,9 @@ def stop_at_call(monkeypatch, owner, name, number):
     monkeypatch.setattr(owner, name, counted)
 
 
-def test_everyone_together_is_an_ordinary_run(run, exact):
+def test_everyone_together_is_an_ordinary_run(run, exact, value, train):
+    compressed = value("loo", compress="topk", state_memory=0), train(**JOB, compress="topk")
+    assert len({each.info["weights_sha256"] for each in compressed}) == 1
     facts = exact.info["valuation"]
     assert exact.info["weights_sha256"] == run.info["weights_sha256"]
     assert facts["utility_after"] == pytest.approx(run.rounds["test_accuracy"].iloc[-1])
@@ -147,6 +151,67 @@ def test_a_stop_in_the_run_and_one_among_the_coalitions(value, monkeypatch, tmp_
     assert resumed.values.equals(whole.values)
 
 
+def test_auto_goes_on_with_more_orders_and_notes_what_it_passes_over(value, capsys):
+    first = value("tmc:orders=2")
+    (first.path / "run.json").write_text(json.dumps(first.info | {"status": "stopped"}))
+    for method, given, was in (("loo", {}, "--method tmc"), ("tmc", {"rounds": 1}, "--rounds 2")):
+        assert value(method, resume="auto", **given).path != first.path
+        assert f"is unfinished, but was run with {was}" in capsys.readouterr().err
+    command = first.info["command"]
+    assert value("tmc:orders=3,tol=0.001").info["command"] == command
+    assert value("tmc:orders=3,tol=0.001", utility="accuracy", resume="auto").path == first.path
+
+
+def test_a_resume_with_other_orders_leaves_no_stale_values(value, monkeypatch):
+    folder = value("gtg:orders=3,skip=0", clients=5).path
+    stop_at_call(monkeypatch, Rehearsal, "test", 1)
+    with pytest.raises(Stopped):
+        valued(resume=folder, method="gtg:orders=50,skip=0", threads=1)
+    assert not list(folder.glob("*values.*"))
+
+
+def test_utilities_do_not_outlive_the_run_that_they_were_made_of(value):
+    first = value("per-round")
+    values, writer = first.values, cache.Writer(first.path, 1)
+    writer.add((1, 0b001), 9.0)
+    writer.close()
+    assert not valued(resume=first.path, threads=1).values.equals(values)
+    shutil.rmtree(first.path / "run")
+    assert valued(resume=first.path, threads=1).values.equals(values)
+
+
+def test_a_forgery_that_the_server_dropped_is_left_out(value):
+    found = value("per-round", attack=lambda honest: honest[0] * np.nan)
+    assert np.sign(found.values["value"]).tolist() == [1, 1, 0]
+
+
+def test_retraining_notes_diverged_updates(value, exact):
+    found = value("loo", attack=lambda weights: weights * np.nan)
+    assert "2 of the updates diverged" in found.info["valuation"]["notes"][0]
+    assert not exact.info["valuation"]["notes"]
+
+
+def test_a_profile_of_no_run_gets_a_note(value, run, tmp_path, capsys):
+    value("loo", profile=True, save_weights=True)
+    assert "--profile does nothing" in capsys.readouterr().err
+    valued(method="one-round", profile=True, results=tmp_path, threads=1, **{"from": run.path})
+    assert re.findall(r"(\S+) does nothing", capsys.readouterr().err) == ["--profile"]
+
+
+def test_states_spill_into_the_valuations_folder_and_do_not_stay(value, monkeypatch, tmp_path):
+    commit, spilled = ClientStates.commit, []
+
+    def watched(states):
+        spilled.extend(tmp_path.glob("value-*/.scratch-*/*/*.npz"))
+        commit(states)
+
+    monkeypatch.setattr(ClientStates, "commit", watched)
+    folder = value("loo", compress="topk", state_memory=0).path
+    (folder / ".scratch-killed").mkdir()
+    valued(resume=folder, threads=1)
+    assert spilled and not list(folder.glob(".scratch-*"))
+
+
 def test_a_diverging_training_fails_with_advice(value, tmp_path):
     with pytest.raises(RunError, match=r"clients \[0, 1, 2\]: every client's update diverged"):
         value("loo", lr=1e30)
@@ -166,6 +231,7 @@ def test_a_diverging_training_fails_with_advice(value, tmp_path):
         ({"clients_per_round": 2}, "all of a coalition in every round"),
         ({"stop_at": "test_accuracy=0.5"}, "no --stop-at"),
         ({"aggregator": "krum:f=0"}, "needs 3 clients"),
+        ({"attack": "ipm"}, "(?s)another attack in each coalition.*per-round"),
         ({"algorithm": "fedper"}, "no one model"),
         ({"algorithm": "fedbuff"}, "has no rounds"),
         ({"method": "one-round", "algorithm": "fedavgm"}, "(?s)server of fedavgm.*per-round"),
@@ -212,15 +278,14 @@ def test_a_resume_changes_nothing(exact, tmp_path):
     other_data = exact.info["data"] | {"fingerprint": "0"}
     with pytest.raises(InputError, match=r"data set .* has changed"):
         valued(resume=copy_of(exact, tmp_path, data=other_data))
-    (edited := tmp_path / "models.py").write_text((USER_CODE / "models.py").read_text() + "\n")
     with pytest.raises(InputError, match=r"models\.py has changed"):
-        valued(resume=exact.path, model=f"{edited}:regression")
+        valued(resume=copy_of(exact, tmp_path / "code", code={"code/model/models.py": "0"}))
 
 
 @pytest.mark.mpi
 def test_three_ranks_match_one_also_when_stopped_and_resumed(value, tmp_path):
     replayed = value("gtg:skip=0", clients=5, utility="loss")
-    alone = value("tmc:orders=12", clients=6, local_steps=30)
+    alone = value("tmc:orders=12,tol=0", clients=6, local_steps=100)  # slow enough to be stopped
     commands = [  # in one job, since loading TensorFlow takes most of the time
         ["value", f"--config={replayed.path}/config.toml", "--name=first", "--no-server-trains"],
         ["value", f"--config={alone.path}/config.toml", "--name=second"],

@@ -4,6 +4,7 @@ import ast
 import re
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -20,6 +21,8 @@ from mpifed.core.settings import Settings, parse_values
 from mpifed.data.loading import store_dataset
 from mpifed.data.store import Store
 from mpifed.report.figures import pictures
+from mpifed.report.tradeoffs import bytes_figure, privacy_figure
+from mpifed.results.folder import write_manifest
 from mpifed.studies.vertical import central, monitor, step
 from mpifed.studies.vertical.layout import Silo, deal, draw_batch
 from mpifed.studies.vertical.parties import Hub
@@ -176,6 +179,54 @@ def test_a_run_that_ends_unsettled_gets_a_note(vertical, grades, capsys):
     assert "not settled" not in capsys.readouterr().err
     vertical(**grades, lr=6, rounds=30, eval_every=0)
     assert "not settled" in capsys.readouterr().err
+
+
+def test_a_resume_diverges_where_an_unbroken_run_does(vertical, grades, tmp_path):
+    given = grades | {"lr": 50, "eval_every": 1}
+    with pytest.raises(RunError, match="diverged") as unbroken:
+        vertical(**given, rounds=100, results=tmp_path / "whole")
+    last = int(re.search(r"round (\d+)", str(unbroken.value))[1])
+    run = vertical(**given, rounds=last - 3)
+    for rounds in (100, last, 100):  # after the first, the diverging round is a stored one
+        with pytest.raises(RunError) as resumed:
+            vertical(resume=run.path, rounds=rounds)
+        assert str(resumed.value) == str(unbroken.value)
+        assert (run.info["status"], run.info["rounds_done"]) == ("failed", last)
+
+
+def test_a_resume_remembers_how_low_the_objective_was(vertical, grades, capsys):
+    given = grades | {"lr": 6, "eval_every": 1}
+    vertical(**given, rounds=30)
+    note = capsys.readouterr().err.splitlines()[-1]
+    vertical(resume=vertical(**given, rounds=29).path, rounds=30)
+    assert "not settled" in note and capsys.readouterr().err.splitlines()[-1] == note
+
+
+def test_auto_compares_settings_and_notes_what_it_passes_over(worked, capsys):
+    run = worked(rounds=3)
+    write_manifest(run.path, run.info | {"status": "stopped"})
+    assert worked(rounds=3, l2=0.2, resume="auto").path != run.path
+    assert "is unfinished, but was run with --l2 0.1" in capsys.readouterr().err
+    assert worked(rounds=4, local_steps=1, loss="ridge", resume="auto").path == run.path
+
+
+def test_a_resume_falls_back_on_the_copy_of_lost_code(vertical, worked, tmp_path):
+    (file := tmp_path / "mine.py").write_text("def halves(data, *_):\n    return [0, 2], [1, 3]\n")
+    run = worked(partition=f"{file}:halves", rounds=2)
+    file.unlink()
+    assert vertical(resume=run.path, rounds=3).info["rounds_done"] == 3
+
+
+@pytest.mark.parametrize("score", ["test_accuracy", "test_loss"])
+def test_a_ridge_run_is_plotted_beside_a_private_and_compressed_one(worked, score):
+    other = SimpleNamespace(
+        info={"privacy": {"noise": 1, "delta": 1e-5, "accountant": "rdp"}},
+        settings={"compress": "topk"},
+        rounds=pd.DataFrame({"test_loss": [1], "bytes_up": 9, "epsilon": 1, score: 0.5}, [0]),
+    )
+    runs = {"ridge": worked(rounds=2), "other": other}
+    for figure in (privacy_figure(runs), bytes_figure(runs)):
+        assert len(figure.axes[0].lines) == (2 if score == "test_loss" else 1)
 
 
 def test_minibatches_and_a_decreasing_step_against_a_plain_loop(vertical, tmp_path):

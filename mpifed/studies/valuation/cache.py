@@ -5,6 +5,7 @@ A line holds the game's number, the coalition in hexadecimal, its utility, and a
 
 import os
 import re
+import shutil
 import time
 import zlib
 from pathlib import Path
@@ -33,6 +34,11 @@ def read(folder: Path) -> dict[Key, float]:
                 number, coalition, utility = entry.split()
                 known[int(number), int(coalition, 16)] = float(utility)
     return known
+
+
+def clear(folder: Path) -> None:
+    if (folder / FOLDER).exists():
+        shutil.rmtree(folder / FOLDER)
 
 
 class Writer:

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from mpifed.core.errors import RunError
+from mpifed.results import checkpoints, weight_files
 from mpifed.results import folder as names
-from mpifed.results import weight_files
+from mpifed.results.checkpoints import Checkpoint
 from mpifed.runtime.batches import step_counts
 from mpifed.runtime.job import Job
 from mpifed.runtime.rehearsal import Rehearsal
@@ -15,6 +16,9 @@ from mpifed.studies.valuation.estimators import everyone, members
 from mpifed.studies.valuation.games import Game, round_game, run_game
 from mpifed.studies.valuation.methods import Method
 from mpifed.studies.valuation.replay import History, Replay
+
+# Kept with everyone's weights, which any rank may have trained, in any start of the job.
+_DIVERGED = "valuation:diverged"
 
 
 def games_of(
@@ -32,11 +36,21 @@ def games_of(
         yield run_game(rounds, [layout.slices[index] for index in variances])
 
 
+def retraining_notes(job: Job) -> list[str]:
+    """What went wrong in the training of all clients, once that is done."""
+    count = int(weight_files.read_state(job.folder / names.CHECKPOINT).get(_DIVERGED, 0))
+    note = (
+        f"in the training of all clients, {count:,} of the updates diverged and had no effect, "
+        "which bears on the values. Unless an attack is the cause, try a lower --lr."
+    )
+    return [note] if count else []
+
+
 def _retraining_game(job: Job, rehearsal: Rehearsal) -> Game:
     clients, settings = np.flatnonzero(job.data.sizes), job.settings
 
     def model(coalition: int) -> np.ndarray:
-        flat, is_ruined = rehearsal.train(clients[members(coalition)].tolist())
+        flat, is_ruined, diverged = rehearsal.train(clients[members(coalition)].tolist())
         if coalition == everyone(len(clients)):
             if is_ruined and not job.contest.attack:
                 raise RunError(
@@ -44,7 +58,8 @@ def _retraining_game(job: Job, rehearsal: Rehearsal) -> Game:
                     f"--lr {settings.lr / 10:g}."
                 )
             weights = dataclasses.replace(job.start, flat=flat)
-            weight_files.write_weights(job.folder / names.CHECKPOINT, weights, settings.rounds)
+            final = Checkpoint(weights, settings.rounds, {_DIVERGED: np.array(diverged)})
+            checkpoints.write(job.folder, final, keep_last=False)
         return flat
 
     return Game(0, clients, model, step_counts(settings, job.data.sizes[clients]))

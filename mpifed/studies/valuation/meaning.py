@@ -57,6 +57,11 @@ class Training:
             return "it trains every coalition for the same --rounds, so it takes no --stop-at."
         if settings.aggregator.name == "fltrust":
             return "fltrust's server trains on rows of clients that are outside the coalition."
+        if self.contest.attack and self.contest.attack.colludes:
+            return (
+                f"the attack {settings.attack} is forged from the honest updates, so it would be "
+                "another attack in each coalition."
+            )
         if not rule.is_plain_mean and rule.least_cohort > 1:
             return (
                 f"{rule.describe()} needs {rule.least_cohort} clients, and a coalition may have 1."

@@ -29,6 +29,21 @@ class Options:
 OWN = {{"source": "from"}.get(f.name, f.name): f for f in dataclasses.fields(Options)}
 DEFAULTS = {"name": "value", "server_trains": True}
 
+# These only add to the records of a run's rounds, which neither retraining nor --from writes.
+RECORD_FLAGS = (
+    "save_weights",
+    "save_updates",
+    "eval_clients",
+    "local_baseline",
+    "keep_best",
+    "detect",
+    "profile",
+)
+
+
+def default_utility(task: str) -> str:
+    return "loss" if task == "regression" else "accuracy"
+
 
 def _with_default(key: str) -> dataclasses.Field:
     field = FIELDS[key]

@@ -25,11 +25,10 @@ from mpifed.studies.valuation import cache
 from mpifed.studies.valuation.estimators import everyone
 from mpifed.studies.valuation.meaning import Training
 from mpifed.studies.valuation.methods import METHODS, Method
+from mpifed.studies.valuation.options import RECORD_FLAGS, default_utility
 from mpifed.studies.valuation.plan import Plan
 from mpifed.studies.valuation.replay import Replay
 from mpifed.studies.valuation.request import INNER_RUN, Request
-
-_RECORDS = ("save_weights", "save_updates", "eval_clients", "local_baseline", "keep_best", "detect")
 
 
 @dataclass(frozen=True)
@@ -57,8 +56,9 @@ def prepare(world: World, request: Request, console: Console, stack: ExitStack) 
     world.from_root(lambda: _check_unchanged(request, data))
     known = world.from_root(lambda: _known(folder, method, data) if folder else {})
     console.say(f"value    {options.method}, by test {utility}: {cost}")
-    if method.plays == "retraining" and (idle := [k for k in _RECORDS if getattr(settings, k)]):
-        console.note(f"retraining keeps no records of rounds, so {flag(idle[0])} does nothing.")
+    for key in RECORD_FLAGS if method.plays == "retraining" else ():
+        if getattr(settings, key):
+            console.note(f"retraining keeps no records of rounds, so {flag(key)} does nothing.")
 
     if folder and (inner := world.from_root(lambda: _run_to_resume(folder / INNER_RUN))):
         settings = dataclasses.replace(settings, resume=inner)
@@ -76,6 +76,11 @@ def prepare(world: World, request: Request, console: Console, stack: ExitStack) 
         world.from_root(Replay(job, history).check)
     if folder and not settings.resume:
         world.from_root(lambda: _check_start(folder, job))
+        if known and method.plays != "retraining" and not history:
+            # On another machine or version, the new run's updates may be others.
+            console.note(f"{folder / INNER_RUN} is gone, so it and its utilities are made again.")
+            world.from_root(lambda: cache.clear(folder))
+            known = {}
     own = folder or world.from_root(lambda: _new_folder(results, job, stack))
     return Valuation(request, dataclasses.replace(job, folder=own), plan, method, utility, known)
 
@@ -96,7 +101,7 @@ def _survey(world: World, settings: Settings, console: Console) -> tuple[Federat
 
 def _utility(asked: str | None, data: Federation) -> str:
     task = data.train.head.task
-    utility = asked or ("loss" if task == "regression" else "accuracy")
+    utility = asked or default_utility(task)
     is_unfit = utility in metrics.METRICS.entries and not metrics.suits(Spec(utility), task)
     if is_unfit or (utility, task) == ("accuracy", "regression"):
         raise InputError(f"--utility {utility} has no meaning for a {task} task. Try loss.")

@@ -13,6 +13,7 @@ from mpifed.results import provenance, weight_files
 from mpifed.results.files import csv_text, write_text
 from mpifed.results.reader import StoredRun
 from mpifed.runtime.manifest import first_manifest, write_inputs
+from mpifed.runtime.rehearsal import clear_scratch
 from mpifed.studies.valuation.appraisal import Appraisal
 from mpifed.studies.valuation.preparation import Valuation
 from mpifed.studies.valuation.request import KIND
@@ -47,6 +48,10 @@ class Records:
             before = names.read_manifest(job.folder)
             self._manifest |= {key: before[key] for key in ("requested", "command")}
             facts = {key: before["valuation"][key] for key in facts}
+            clear_scratch(job.folder)
+            if before["valuation"]["method"] != own["method"] or not valuation.known:
+                for stale in (names.VALUES, ROUND_VALUES, CHART):
+                    (job.folder / stale).unlink(missing_ok=True)
         else:
             write_inputs(job)
         self._manifest |= {"rounds_done": 0, "valuation": own | facts}

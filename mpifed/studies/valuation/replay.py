@@ -40,17 +40,22 @@ class History:
         if len(counted) < len(numbers) or len(trained) != counted["clients"].sum():
             raise InputError(f"{folder} lacks rows of rounds.csv or of its r*-clients.csv files.")
         sound = trained[~trained["diverged"].astype(bool)] if len(trained) else trained
-        if not len(sound):
-            raise InputError(
-                f"no client's update was added in {folder}: there is nothing to value."
-            )
-        by_round = {number: rows.to_numpy() for number, rows in sound.groupby("round")["client"]}
+        groups = sound.groupby("round")["client"] if len(sound) else ()
+        by_round = {number: rows.to_numpy() for number, rows in groups}
         lost = [n for n in by_round if not names.round_file(folder, "updates", n).exists()]
         if lost:
             which = "" if len(lost) == len(by_round) else f" of {len(lost)} rounds, first {lost[0]}"
             raise InputError(
                 f"{folder} lacks the clients' updates{which}. Train it again with --save-updates, "
                 f"or give --config {folder / 'config.toml'} in place of --from."
+            )
+        # A colluder's own row cannot tell that the server dropped its forgery. The server counts.
+        for number, cohort in by_round.items():
+            if len(cohort) > counted["clients"][number - 1] - counted["diverged"][number - 1]:
+                by_round[number] = cohort[np.isin(cohort, list(run.updates(number)))]
+        if not any(map(len, by_round.values())):
+            raise InputError(
+                f"no client's update was added in {folder}: there is nothing to value."
             )
         return cls(
             folder,

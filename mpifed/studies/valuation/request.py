@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mpifed.cluster import slurm
 from mpifed.core.config import absolute, map_paths
 from mpifed.core.errors import InputError, suggest
 from mpifed.core.settings import FIELDS, Settings, flag, plain
@@ -19,7 +18,7 @@ from mpifed.runtime import resume, setup
 from mpifed.runtime.components import checked
 from mpifed.studies.valuation.meaning import check_not_private
 from mpifed.studies.valuation.methods import METHODS
-from mpifed.studies.valuation.options import DEFAULTS, OWN, Options
+from mpifed.studies.valuation.options import DEFAULTS, OWN, RECORD_FLAGS, Options, default_utility
 from mpifed.studies.valuation.replay import History
 
 KIND = "value"
@@ -39,10 +38,21 @@ class Request:
 
     @property
     def digest(self) -> str:
-        """The same for two requests that ask for the same values."""
+        """The same for two requests of which one may resume the other."""
         values, options = self.settings.to_dict(), self.options
-        asked = [str(options.method), options.utility, options.source, self.settings.name]
+        asked = [_essence(options.method), options.utility, options.source, self.settings.name]
         return hashlib.sha256(repr([*asked, *map(values.get, _BINDING)]).encode()).hexdigest()[:16]
+
+    def first_change(self, manifest: Mapping[str, Any]) -> str | None:
+        """The first setting with a bearing on the utilities that a valuation had otherwise."""
+        utility = self.options.utility or default_utility(manifest["data"]["task"])
+        asked, stored = dataclasses.replace(self.options, utility=utility), _options_in(manifest)
+        for key, field in OWN.items():
+            new, old = getattr(asked, field.name), getattr(stored, field.name)
+            if not field.metadata["free"] and _essence(new) != _essence(old):
+                return f"{flag(key)} {old or 'unset'}"
+        changes = (_change(key, getattr(self.settings, key), manifest) for key in _BINDING)
+        return next(filter(None, changes), None)
 
     def with_metric(self) -> Settings:
         """The settings, with the utility among their metrics."""
@@ -68,11 +78,21 @@ def understand(given: Mapping[str, Any], note: Callable[[str], None]) -> Request
         {k: v for k, v in given.items() if k in FIELDS and k != "resume"}, absolute
     )
     check_not_private(training)
-    if (folder := given.get("resume")) not in (None, "auto"):
+    request = _new_or_resumed(given.get("resume"), options, training, note)
+    for key in filter(training.get, RECORD_FLAGS if request.history else ()):
+        note(f"--from trains nothing, so {flag(key)} does nothing.")
+    return request
+
+
+def _new_or_resumed(
+    folder: str | None, options: Options, training: dict[str, Any], note: Callable[[str], None]
+) -> Request:
+    if folder and folder != "auto":
         return _resumed(Path(absolute(folder)), options, training)
-    request = _new(options, DEFAULTS | training)
-    found = _find(request, note) if folder else None
-    return _resumed(found, options, training) if found else request
+    new = _new(options, DEFAULTS | training)
+    results, name = new.settings.results, new.settings.name
+    found = folder and resume.find_run(results, name, KIND, new.digest, new.first_change, note)
+    return _resumed(Path(found), options, training) if found else new
 
 
 def _new(options: Options, given: dict[str, Any]) -> Request:
@@ -97,8 +117,7 @@ def _resumed(folder: Path, asked: Options, given: dict[str, Any]) -> Request:
     given = {"server_trains": True} | given | {"resume": str(folder)}
     settings = dataclasses.replace(setup.checked_settings(given, KIND), resume=None)
     _check_same(given, _LENGTH, folder, "and a resume cannot change that")
-    was = manifest["valuation"]
-    stored = Options(method=Spec.parse(was["method"]), utility=was["utility"], source=was["from"])
+    was, stored = manifest["valuation"], _options_in(manifest)
     for key, field in OWN.items():
         new, old = getattr(asked, field.name), getattr(stored, field.name)
         if new and not field.metadata["free"] and _essence(new) != _essence(old):
@@ -115,6 +134,11 @@ def _resumed(folder: Path, asked: Options, given: dict[str, Any]) -> Request:
     return Request(options, settings, folder, history)
 
 
+def _options_in(manifest: Mapping[str, Any]) -> Options:
+    was = manifest["valuation"]
+    return Options(method=Spec.parse(was["method"]), utility=was["utility"], source=was["from"])
+
+
 def _essence(value: Any) -> Any:
     """An option without what a resume may change: more orders need only more utilities."""
     if not isinstance(value, Spec):
@@ -125,12 +149,18 @@ def _essence(value: Any) -> Any:
 def _check_same(given: Mapping[str, Any], keys: Sequence[str], folder: Path, why: str) -> None:
     manifest = names.read_manifest(folder)
     for key in (key for key in keys if key in given):
-        was = manifest["settings"].get(key)
-        if plain(given[key]) not in (was, manifest["requested"].get(key, was)):
+        if was := _change(key, given[key], manifest):
             raise InputError(
-                f"{folder} was run with {flag(key)} {'unset' if was is None else was}, {why}. "
-                f"Leave out {flag(key)} {plain(given[key])}."
+                f"{folder} was run with {was}, {why}. Leave out {flag(key)} {plain(given[key])}."
             )
+
+
+def _change(key: str, value: Any, manifest: Mapping[str, Any]) -> str | None:
+    """The stored setting, as a flag, if `value` is another."""
+    was = manifest["settings"].get(key, plain(FIELDS[key].default))
+    if plain(value) in (was, manifest["requested"].get(key, was)):
+        return None
+    return f"{flag(key)} {'unset' if was is None else was}"
 
 
 def _run_in(path: str) -> Path:
@@ -152,26 +182,3 @@ def _history(run: Path) -> History:
             "with it by `mpifed train --resume`."
         )
     return History.read(run)
-
-
-def _find(request: Request, note: Callable[[str], None]) -> Path | None:
-    """The same valuation, if this job began it before a requeue, or no job is at work on it."""
-    job, results = slurm.job_id(), Path(absolute(request.settings.results))
-    files = sorted(results.glob(f"*/{names.MANIFEST}"), key=lambda file: -file.stat().st_mtime_ns)
-    others = []
-    for folder in (f.parent for f in files if f.parent.name.startswith(request.settings.name)):
-        try:
-            manifest = names.read_manifest(folder)
-        except InputError as error:
-            note(f"--resume auto passes over a folder: {error}")
-            continue
-        owner, is_open = manifest.get("job"), manifest["status"] != "finished"
-        if manifest["kind"] != KIND or not (is_open or (job and owner == job and slurm.restarts())):
-            continue
-        is_anothers = owner not in (None, job) and slurm.is_queued(str(owner))
-        if manifest["command"] == request.digest and not is_anothers:
-            return folder
-        others += [folder] * is_open
-    for folder in others[:1]:
-        note(f"{folder} is unfinished, but has other settings or another job, so a new one starts.")
-    return None

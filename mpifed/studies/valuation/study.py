@@ -27,7 +27,7 @@ from mpifed.studies.valuation import preparation
 from mpifed.studies.valuation.appraisal import Appraisal, Played
 from mpifed.studies.valuation.dealer import Dealer
 from mpifed.studies.valuation.inner_run import InnerRun
-from mpifed.studies.valuation.job_games import games_of
+from mpifed.studies.valuation.job_games import games_of, retraining_notes
 from mpifed.studies.valuation.plan import Cost
 from mpifed.studies.valuation.preparation import Valuation
 from mpifed.studies.valuation.records import Records
@@ -206,11 +206,12 @@ def _describe(played: Played, rounds: int) -> str:
 
 def _facts(valuation: Valuation, appraisal: Appraisal) -> dict[str, Any]:
     utilities, own_run = len(valuation.known), 0 if valuation.request.history else 1
+    retrains = valuation.method.plays == "retraining"
     return {
-        "trainings": utilities - 1 if valuation.method.plays == "retraining" else own_run,
+        "trainings": utilities - 1 if retrains else own_run,
         "evaluations": utilities,
         "orders": sum(game.estimate.orders for game in appraisal.games),
         "utility_before": appraisal.games[0].nobody,
         "utility_after": appraisal.games[-1].everyone,
-        "notes": appraisal.notes(),
+        "notes": appraisal.notes() + (retraining_notes(valuation.job) if retrains else []),
     }

@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -40,23 +41,26 @@ class Monitor:
         """A round's scores if they are due, and the error if the run has diverged."""
         self._newest.append(coefficients)
         settings, size = self._settings, float(np.abs(coefficients).max())
-        every, first = settings.eval_every, self.central.first_objective
+        every = settings.eval_every
         is_due = number == settings.rounds or bool(every and (number == 1 or number % every == 0))
         # Between evaluations, only coefficients that grow fast are worth a pass over the data.
         if not is_due and size <= 10 * self._checked_size:
             return {}, None
-        scores = self.scores(coefficients) if is_due else {}
-        objective = scores["objective"] if is_due else self.central.objective(coefficients)
         self._checked_size = size
-        self._lowest, self._last = min(self._lowest, objective), objective
-        self._times_adrift += objective > _ADRIFT * first and not settings.decreasing_step
-        limit = first * (_BEYOND_RECOVERY if settings.decreasing_step else _BLOWN_UP)
-        if objective <= limit and self._times_adrift < _ADRIFT_EVALUATIONS:
-            return scores, None
-        return scores, (
-            f"the run diverged in round {number}: the objective went from {first:.4g} to "
-            f"{objective:.4g}. {self._advice()}"
-        )
+        if not is_due:
+            return {}, self._divergence(number, self.central.objective(coefficients))
+        scores = self.scores(coefficients)
+        self._remember(scores["objective"])
+        return scores, self._divergence(number, scores["objective"])
+
+    def recall(self, objectives: Mapping[int, float], coefficients: np.ndarray) -> str | None:
+        """Take up a stored run's evaluations, by round, and give the error if it had diverged."""
+        self._newest.append(coefficients)
+        for number, objective in objectives.items():
+            self._remember(objective)
+            if error := self._divergence(number, objective):
+                return error
+        return None
 
     def doubt(self) -> str | None:
         """A note on a run that has ended well above a point that it reached, or stepped over."""
@@ -69,6 +73,22 @@ class Monitor:
         return (
             f"the run has not settled: its objective ended at {self._last:.4g}, and it has passed "
             f"{lowest:.4g}. {self._advice()}"
+        )
+
+    def _remember(self, objective: float) -> None:
+        """Only evaluations count, since they are what a resume finds in rounds.csv."""
+        self._lowest, self._last = min(self._lowest, objective), objective
+        if not self._settings.decreasing_step:
+            self._times_adrift += objective > _ADRIFT * self.central.first_objective
+
+    def _divergence(self, number: int, objective: float) -> str | None:
+        first = self.central.first_objective
+        limit = first * (_BEYOND_RECOVERY if self._settings.decreasing_step else _BLOWN_UP)
+        if objective <= limit and self._times_adrift < _ADRIFT_EVALUATIONS:
+            return None
+        return (
+            f"the run diverged in round {number}: the objective went from {first:.4g} to "
+            f"{objective:.4g}. {self._advice()}"
         )
 
     def _advice(self) -> str:

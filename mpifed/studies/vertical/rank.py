@@ -41,7 +41,7 @@ class VerticalRank(GuardedRank):
     def take_part(self, watchdog: Watchdog, stack: ExitStack) -> Finish:
         world = self.world
         stack.enter_context(np.errstate(over="ignore", invalid="ignore"))  # the monitor reports it
-        requested = setup.agreed_settings(world, self.given)
+        requested = setup.agreed_settings(world, self.given, self.console)
         job = setup.prepare(world, requested, self.console, stack)
         self.folder = folder = world.from_root(lambda: self._folder_for(job, stack))
         if world.rank == 0:
@@ -97,6 +97,8 @@ class VerticalRank(GuardedRank):
         show: Callable[[Mapping[str, Any]], None],
     ) -> Finish:
         world, settings, stopwatch = self.world, job.settings, Stopwatch()
+        if job.rounds_done and (error := world.broadcast(self._recall(job))):
+            return Finish("failed", error)
         post = Post(world, job.rank_of, job.matrix.outputs, stopwatch)
         descent = Descent(settings, job.silos, job.owners, job.hubs, job.clients, post)
         self._lap_began = time.perf_counter()
@@ -119,6 +121,12 @@ class VerticalRank(GuardedRank):
             if finish:
                 return finish
         return Finish("finished")
+
+    def _recall(self, job: Job) -> str | None:
+        """On rank 0: bring the monitor up to date, and give the error of a run that diverged."""
+        if not (job.monitor and self._records):
+            return None
+        return job.monitor.recall(self._records.objectives(), self._records.coefficients)
 
     def _conclude(
         self, job: Job, number: int, reports: list[Report]

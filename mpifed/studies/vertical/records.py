@@ -1,5 +1,6 @@
 """Rank 0's records of a run: run.json, rounds.csv, the checkpoint and the coefficients."""
 
+import csv
 import json
 import math
 import threading
@@ -17,7 +18,7 @@ from mpifed.core.layout import Layout, Tensor, Weights
 from mpifed.results import checkpoints, provenance, recorder
 from mpifed.results import folder as names
 from mpifed.results.checkpoints import Checkpoint
-from mpifed.results.files import Table, csv_text, write_text
+from mpifed.results.files import Table, csv_text, whole_lines, write_text
 from mpifed.runtime.chore import Chore
 from mpifed.runtime.manifest import describe_ranks
 from mpifed.studies.vertical.coefficients import coefficient_rows
@@ -55,6 +56,11 @@ class Records:
         self._rounds.append([])
         self._checkpoint = Chore(self._write, _CHECKPOINT_SECONDS, share=0.01)
         self._checkpoint.do()
+
+    def objectives(self) -> dict[int, float]:
+        """Of the rounds that were evaluated."""
+        rows = csv.DictReader(whole_lines(self._folder / names.ROUNDS))
+        return {int(row["round"]): float(row["objective"]) for row in rows if row["objective"]}
 
     def commit(self, row: Mapping[str, Any], coefficients: np.ndarray) -> None:
         with self._lock:

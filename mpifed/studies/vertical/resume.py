@@ -1,21 +1,18 @@
 """Going on with a stored run: taking over its settings, and refusing whatever has changed."""
 
-import glob
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mpifed.cluster import slurm
-from mpifed.core.config import absolute, looks_like_path
+from mpifed.core.config import looks_like_path
 from mpifed.core.errors import InputError
 from mpifed.core.settings import flag, parse_values
 from mpifed.core.specs import Spec
 from mpifed.results import checkpoints
-from mpifed.results.folder import MANIFEST, read_manifest
-from mpifed.runtime.resume import command_digest
+from mpifed.results.folder import read_manifest
+from mpifed.runtime.resume import command_digest, copy_if_lost, find_run
 from mpifed.studies.vertical.settings import FIELDS, VerticalSettings, as_plain
 
 
@@ -29,18 +26,16 @@ def settings_for(given: Mapping[str, Any]) -> VerticalSettings:
         raise InputError(f"{folder} was made by `mpifed {kind}`, so only that can go on with it.")
     stored = parse_values(manifest["settings"], FIELDS)
     for key, value in given.items():
-        was = manifest["settings"].get(key)
         # A file may have moved: what it gives is compared later.
         is_file = isinstance(value, Spec) and (value.file or looks_like_path(value))
         if FIELDS[key].metadata["free"] or is_file:
             stored[key] = value
-        elif not any(
-            _is_same(as_plain(value), old) for old in (was, manifest["requested"].get(key))
-        ):
+        elif was := _change(key, value, manifest):
             raise InputError(
-                f"{folder} was run with {flag(key)} {'unset' if was is None else was}, and a "
-                f"resume cannot change that to {as_plain(value)}. Start a new run."
+                f"{folder} was run with {was}, and a resume cannot change that to "
+                f"{as_plain(value)}. Start a new run."
             )
+    stored |= {k: copy_if_lost(folder, k, v) for k, v in stored.items() if isinstance(v, Spec)}
     return VerticalSettings(**stored)
 
 
@@ -49,25 +44,16 @@ def digest(given: Mapping[str, Any]) -> str:
     return command_digest({k: v for k, v in given.items() if not FIELDS[k].metadata["free"]})
 
 
-def find_own_run(settings: VerticalSettings, command: str) -> str | None:
+def find_own_run(
+    settings: VerticalSettings, command: str, note: Callable[[str], None]
+) -> str | None:
     """For --resume auto: this job's run before a requeue, or the newest unfinished one like it."""
-    files = Path(absolute(settings.results)).glob(f"{glob.escape(settings.name)}-*/{MANIFEST}")
-    job = slurm.job_id()
-    for file in sorted(files, key=lambda file: file.stat().st_mtime_ns, reverse=True):
-        with suppress(InputError):
-            manifest = read_manifest(file.parent)
-            if (manifest.get("command"), manifest["settings"].get("name")) != (
-                command,
-                settings.name,
-            ):
-                continue
-            owner = manifest.get("job")
-            if job and owner == job and slurm.restarts():
-                return str(file.parent)
-            is_anothers = owner not in (None, job) and slurm.is_queued(owner)
-            if manifest["status"] != "finished" and not is_anothers:
-                return str(file.parent)
-    return None
+
+    def first_change(manifest: Mapping[str, Any]) -> str | None:
+        changes = (_change(key, getattr(settings, key), manifest) for key in FIELDS)
+        return next(filter(None, changes), None)
+
+    return find_run(settings.results, settings.name, "vertical", command, first_change, note)
 
 
 def stored_state(
@@ -84,6 +70,15 @@ def stored_state(
     if settings.rounds < (done := checkpoint.rounds_done):
         raise InputError(f"--rounds is {settings.rounds}, but {folder} has done {done}.")
     return checkpoint.weights.arrays()[0], done, damage
+
+
+def _change(key: str, value: Any, manifest: Mapping[str, Any]) -> str | None:
+    """The stored setting, as a flag, if `value` would change the run."""
+    was = manifest["settings"].get(key)
+    spellings = was, manifest["requested"].get(key, was)
+    if FIELDS[key].metadata["free"] or any(_is_same(as_plain(value), old) for old in spellings):
+        return None
+    return f"{flag(key)} {'unset' if was is None else was}"
 
 
 def _is_same(new: Any, old: Any) -> bool:

@@ -55,7 +55,7 @@ class Job:
     rounds_done: int
 
 
-def agreed_settings(world: World, given: Mapping[str, Any]) -> VerticalSettings:
+def agreed_settings(world: World, given: Mapping[str, Any], console: Console) -> VerticalSettings:
     def checked(folder: str | None) -> VerticalSettings:
         settings = resume.settings_for(map_paths({**given, "resume": folder}, absolute))
         checks = {"dataset": check_dataset, "partition": layout.ROW_PARTITIONS.check}
@@ -70,7 +70,8 @@ def agreed_settings(world: World, given: Mapping[str, Any]) -> VerticalSettings:
 
     folder = given.get("resume")
     if folder == "auto":
-        folder = world.from_root(lambda: resume.find_own_run(checked(None), resume.digest(given)))
+        command = resume.digest(given)
+        folder = world.from_root(lambda: resume.find_own_run(checked(None), command, console.note))
     return world.together(lambda: checked(folder))
 
 
