@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mpifed.cluster.library import HOW_TO_INSTALL
+from mpifed.cluster.resources import keep_freed_memory
 from mpifed.cluster.watchdog import Watchdog
 from mpifed.cluster.world import World
 from mpifed.core.settings import seconds_of
@@ -42,6 +43,8 @@ class TrainingRank(GuardedRank):
         requested = setup.agreed_settings(world, self.given, console, self.kind)
         job = setup.prepare(world, requested, console, stack)
         self.folder = job.folder
+        if self.is_command:  # only now, so that what preparing the data took is given back
+            keep_freed_memory()
         if world.mpi_version is None:
             console.note(f"no MPI library was found, so this is one process. {HOW_TO_INSTALL}")
         if world.rank == 0:

@@ -64,3 +64,16 @@ class FixedPoint:
             for place, exponent in (by_tensor if name == "delta" else [(slice(0, size), 0)])
             for start in range(place.start, place.stop, _CHUNK)
         ]
+
+
+class SumBuffers:
+    """Sums that are used again from order to order, as fresh pages cost more than the adding."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[object, np.ndarray] = {}
+
+    def zeros(self, key: object, shape: tuple[int, ...]) -> np.ndarray:
+        if key not in self._buffers or self._buffers[key].shape != shape:
+            self._buffers[key] = np.empty(shape, np.int64)
+        self._buffers[key].fill(0)
+        return self._buffers[key]

@@ -9,7 +9,7 @@ from typing import Any
 
 from threadpoolctl import threadpool_limits
 
-from mpifed.cluster import resources, signals, slurm
+from mpifed.cluster import signals, slurm
 from mpifed.cluster.placement import keeping_gpu_grant
 from mpifed.cluster.watchdog import Failure, Watchdog
 from mpifed.cluster.world import World
@@ -37,7 +37,7 @@ class GuardedRank:
         self.world, self.given = world, given
         self.console = Console(speaks=world.rank == 0)
         self.folder: Path | None = None
-        self._is_requeued = False
+        self.is_command = self._is_requeued = False
 
     def take_part(self, watchdog: Watchdog, stack: ExitStack) -> Finish:
         """Do the work. Call `watchdog.begin` after the set-up, and heed `watchdog.stopping`."""
@@ -67,6 +67,7 @@ class GuardedRank:
         that the process exists for this job alone.
         """
         world, timeout = self.world, seconds_of(self.given.get("timeout", Settings.timeout))
+        self.is_command = is_command
         with ExitStack() as stack:
             stack.enter_context(threadpool_limits(1, "blas"))  # its results change with threads
             stack.enter_context(keeping_gpu_grant())
@@ -75,7 +76,6 @@ class GuardedRank:
             stack.callback(watchdog.close)
             if is_command:
                 signals.kill_in(0)  # the watchdog has taken over
-                resources.keep_freed_memory()
             try:
                 finish = self.take_part(watchdog, stack)
             except Abandoned:

@@ -1,6 +1,6 @@
 """A job: everything that a rank holds once the set-up is over."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from mpifed.cluster.placement import Place
@@ -12,6 +12,7 @@ from mpifed.data.federation import Federation
 from mpifed.results.checkpoints import Checkpoint
 from mpifed.runtime.contest import Contest
 from mpifed.runtime.evaluation import Evaluation
+from mpifed.runtime.fixed_point import SumBuffers
 from mpifed.runtime.method import Method
 from mpifed.runtime.privacy import Curator
 
@@ -31,6 +32,7 @@ class Job:
     rounds_done: int
     stored: Checkpoint  # only rank 0 has its state
     folder: Path
+    sums: SumBuffers = field(default_factory=SumBuffers)
 
     @property
     def threads(self) -> dict[int, int]:

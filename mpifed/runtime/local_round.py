@@ -235,7 +235,7 @@ class LocalRound:
             return
         with self._lock:
             if (group, name) not in self.sums:
-                self.sums[group, name] = np.zeros(values.shape, np.int64)
+                self.sums[group, name] = self._job.sums.zeros((group, name), values.shape)
                 self.report.shapes[group, name] = values.shape
             check_alike(name, self.sums[group, name].shape, values.shape)
             self._timed("summing", self._fixed.add)(self.sums[group, name], values, name, share)

@@ -112,7 +112,9 @@ class Member:
             shapes = self._world.broadcast(shapes_of_sums(reports))
         with self.watch.during("comm"):
             for key, shape in shapes:
-                self._world.reduce_sum(sums.setdefault(key, np.zeros(shape, np.int64)).reshape(-1))
+                if key not in sums:
+                    sums[key] = self._job.sums.zeros(key, shape)
+                self._world.reduce_sum(sums[key].reshape(-1))
             nothing = list[int](), np.empty((0, width), np.float32)
             places, table = self._world.gather_rows(rows, width) if order.shown else nothing
         return Harvest(sums, _all_done(reports), places, table)
