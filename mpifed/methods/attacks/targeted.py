@@ -14,7 +14,7 @@ from mpifed.methods.attacks.base import Arena, Attack, Attacker, Goal, classes_o
 MAX_TARGETS = 1000  # they form one batch
 _MAX_TARGET_STEPS = 1000
 _USUAL_HOLDOFF = 0.8
-_USUAL_STOP_LOSS = 0.1  # going on to the study's 1e-6 ruins a small model in every other round
+_USUAL_STOP_LOSS = 0.3  # going on to the study's 1e-6 ruins a small model in every other round
 _HOPELESS_LOSS = 1e4
 
 
