@@ -124,7 +124,7 @@ class World:
         for slot in range(self.broadcast(max(map(len, by_rank), default=0))):
             row = rows.pop(own[slot]) if slot < len(own) else np.empty(0, np.float32)
             counts = [int(slot < len(listed)) for listed in by_rank]
-            places = [bisect_left(keys, listed[slot]) if listed[slot:] else 0 for listed in by_rank]
+            places = [bisect_left(keys, its[slot]) if slot < len(its) else 0 for its in by_rank]
             if self.size == 1:
                 table[places[0]] = row
             else:

@@ -253,11 +253,11 @@ class RoundConductor:
         """The mean with its noise, in a private run. That is added even if no client came."""
         if not (curator := self._job.curator) or self._clip is None:
             return mean
-        nothing = np.split(np.zeros_like(self.flat), [len(self.weights)])
+        if mean is None:
+            delta, statistics = np.split(np.zeros_like(self.flat), [len(self.weights)])
+            mean = Mean(delta, statistics)
         terms = self._trained, self._clip, self.round
-        released, self._for_privacy["clip"] = curator.release(
-            mean or Mean(nothing[0], nothing[1]), *terms
-        )
+        released, self._for_privacy["clip"] = curator.release(mean, *terms)
         self.record |= curator.columns(*terms, self.is_evaluated)
         return released
 

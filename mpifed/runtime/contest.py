@@ -15,6 +15,7 @@ from mpifed.core.trees import leaves, shaped_like
 from mpifed.data.federation import Federation
 from mpifed.methods.aggregators import Rule, make_rule
 from mpifed.methods.algorithms import Algorithm
+from mpifed.methods.algorithms.base import has_own_client_update, has_own_round
 from mpifed.methods.attacks import make_attack
 from mpifed.methods.attacks.base import Arena, Attack, Goal
 from mpifed.methods.detectors import DETECTORS, Detector
@@ -135,8 +136,8 @@ def _usual_groups(
 
 
 def _check_algorithm(contest: Contest, settings: Settings, algorithm: Algorithm) -> None:
-    name, kind = settings.algorithm.name, type(algorithm)
-    if kind.collect is not Algorithm.collect:
+    name = settings.algorithm.name
+    if has_own_round(algorithm):
         reason = f"{name} mixes updates that start from different models"
         if not contest.rule.is_plain_mean or contest.detectors:
             raise InputError(f"{reason}, so no --aggregator or --detect can compare them.")
@@ -144,7 +145,7 @@ def _check_algorithm(contest: Contest, settings: Settings, algorithm: Algorithm)
             raise InputError(f"{reason}, and the attack {settings.attack} needs whole rounds.")
     if contest.goal and not algorithm.sends_plain_updates:
         raise InputError(f"the attack {settings.attack} steers a model, and {name} sends none.")
-    if settings.aggregator.name == "fltrust" and kind.client_update is not Algorithm.client_update:
+    if settings.aggregator.name == "fltrust" and has_own_client_update(algorithm):
         raise InputError(f"fltrust compares with a plain update, and those of {name} are not.")
 
 

@@ -22,9 +22,9 @@ from mpifed.runtime.resume import command_digest
 from mpifed.runtime.server import Server
 
 
-def federate(world: World, given: Mapping[str, Any], is_command: bool = False) -> Path:
+def federate(world: World, given: Mapping[str, Any]) -> Path:
     """Train with the given settings, and return the results folder; see `GuardedRank.run`."""
-    return TrainingRank(world, given).run(is_command)
+    return TrainingRank(world, given).run()
 
 
 class TrainingRank(GuardedRank):

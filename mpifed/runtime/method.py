@@ -10,6 +10,7 @@ from mpifed.core.layout import Layout
 from mpifed.core.settings import Settings
 from mpifed.core.user_code import blame
 from mpifed.methods.algorithms import ALGORITHMS, Algorithm
+from mpifed.methods.algorithms.base import has_own_client_update, has_own_round
 from mpifed.methods.compression import Compressor
 from mpifed.methods.samplers import SAMPLERS, Sampler
 from mpifed.methods.schedules import SCHEDULES
@@ -36,8 +37,9 @@ class Method:
     @property
     def treats_clients_alike(self) -> bool:
         """Whether a block of clients can be trained and added up in one compiled call."""
-        is_plain = type(self.algorithm).client_update is Algorithm.client_update
-        return is_plain and not self.private.size and not self.keeps_optimizer
+        return not (
+            has_own_client_update(self.algorithm) or self.private.size or self.keeps_optimizer
+        )
 
 
 def make_algorithm(settings: Settings) -> Algorithm:
@@ -62,8 +64,7 @@ def adapted(settings: Settings, algorithm: Algorithm, sizes: np.ndarray) -> Sett
         raise InputError(f"{name} and the sampler {settings.sampler} weigh clients differently.")
     if (getattr(sampler, "candidates", None) or len(sizes)) < cohort_size(settings, sizes):
         raise InputError(f"{settings.sampler} has fewer candidates than the cohort has clients.")
-    is_asynchronous = type(algorithm).collect is not Algorithm.collect
-    if settings.compress and Compressor(settings.compress).feeds_back and is_asynchronous:
+    if settings.compress and Compressor(settings.compress).feeds_back and has_own_round(algorithm):
         raise InputError(f"{name} may train a client twice at once, so it needs feedback=false.")
     with blame(f"the algorithm {settings.algorithm}"):
         return algorithm.adapt(settings)

@@ -33,8 +33,7 @@ class Algorithm:
     @property
     def suits_privacy(self) -> bool:
         """Whether all that leaves a client is one update, which depends on no earlier round."""
-        kind = type(self)
-        return kind.client_update is Algorithm.client_update and kind.collect is Algorithm.collect
+        return not has_own_client_update(self) and not has_own_round(self)
 
     def start(self, server: Server) -> None:
         """Set up the server's state, before round 1."""
@@ -58,6 +57,15 @@ class Algorithm:
     def collect(self, server: Conductor) -> Mean | None:
         """Have clients train, and give their mean; None leaves the weights as they are."""
         return synchronous_mean(server)
+
+
+def has_own_client_update(algorithm: Algorithm) -> bool:
+    return type(algorithm).client_update is not Algorithm.client_update
+
+
+def has_own_round(algorithm: Algorithm) -> bool:
+    """Whether it replaces the synchronous round, as FedBuff does."""
+    return type(algorithm).collect is not Algorithm.collect
 
 
 def need_sgd(settings: Settings, name: str, *allowed: str) -> None:
