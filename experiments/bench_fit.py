@@ -16,11 +16,11 @@ import numpy as np
 from mpifed.cli.main import main as mpifed_main
 from mpifed.core.settings import Settings, parse_values
 from mpifed.core.streams import stream
+from mpifed.data.batches import Batcher, step_counts
 from mpifed.data.federation import Federation, Prepared
-from mpifed.runtime.batches import Batcher, step_counts
-from mpifed.runtime.plan import deal
-from mpifed.runtime.server import Server
-from mpifed.runtime.setup import checked_settings
+from mpifed.runtime.common.scheduling import deal
+from mpifed.runtime.server.loop import Server
+from mpifed.runtime.setup.prepare import checked_settings
 
 
 class Fitter:
@@ -33,7 +33,7 @@ class Fitter:
         import keras
         import tensorflow as tf
 
-        from mpifed.engine.models import build_model
+        from mpifed.engine.keras.models import build_model
 
         tf.config.threading.set_intra_op_parallelism_threads(1)
         tf.config.threading.set_inter_op_parallelism_threads(1)

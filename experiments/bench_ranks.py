@@ -36,7 +36,7 @@ import mpifed
 from mpifed.cluster.launcher import detect
 from mpifed.core.layout import Layout, Tensor, Weights
 from mpifed.core.protocols import Batch, LocalResult, LocalWork, Scores
-from mpifed.runtime import setup
+from mpifed.runtime.setup import prepare as setup
 
 MEASURED = {"tiny": 100, "MLP": 199_210}
 MODELLED = {"MLP": 199_210, "CNN": 1_663_370, "ResNet-18": 11_173_962}

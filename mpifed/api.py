@@ -13,7 +13,7 @@ from mpifed.core.protocols import Batch, Head, Problem
 from mpifed.core.settings import overlay, parse_values
 from mpifed.core.specs import Spec
 from mpifed.core.trees import Tree, from_json, map_tree, row_count, take
-from mpifed.engine.startup import load_tensorflow_to_predict
+from mpifed.engine.tensorflow.startup import load_tensorflow_to_predict
 from mpifed.methods.algorithms import Algorithm as Algorithm
 from mpifed.results import folder as names
 from mpifed.results import provenance
@@ -39,7 +39,7 @@ class Run(StoredRun):
         """
         self._need_keras_model()
         load_tensorflow_to_predict()
-        from mpifed.engine import models
+        from mpifed.engine.keras import models
 
         saved, is_code = self.path / names.MODEL, bool(Spec.parse(self.settings["model"]).file)
         if saved.exists() and not (trust_code and is_code):
@@ -74,7 +74,7 @@ class Run(StoredRun):
         if described := self.info["data"]["inputs"]:
             x = new_inputs.conform(x, described, spec.name if spec.is_built_in else "")
         load_tensorflow_to_predict()  # slow, so only after the checks
-        from mpifed.engine.objective import Objective
+        from mpifed.engine.keras.objective import Objective
 
         x, preprocess = map_tree(np.asarray, x), transforms.PREPROCESSORS.make(spec)
         objective = Objective(model or self.model(trust_code=trust_code), self._problem())
@@ -128,7 +128,7 @@ def run(config: str | os.PathLike[str] | None = None, **settings: Any) -> Run:
     `config`. Where a flag takes a spec, the object itself will do, such as a Keras model.
     """
     from mpifed.cluster.world import World
-    from mpifed.runtime.federate import federate
+    from mpifed.runtime.run import federate
 
     own_rate = getattr(settings.get("optimizer"), "learning_rate", None)
     if own_rate is not None and not isinstance(own_rate, property):

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import settings
 
 import mpifed
-from mpifed.engine.startup import load_tensorflow, set_environment
+from mpifed.engine.tensorflow.startup import load_tensorflow, set_environment
 
 set_environment()  # collecting the doctests imports TensorFlow
 

@@ -22,7 +22,7 @@ from mpifed.report.figures import sections
 from mpifed.report.options import Options
 from mpifed.results import lock
 from mpifed.results.finding import find_runs
-from mpifed.runtime.setup import checked_settings
+from mpifed.runtime.setup.prepare import checked_settings
 
 USER_CODE = Path(__file__).with_name("user_code")
 _OWN_MPIRUN = Path(sys.executable).with_name("mpirun")

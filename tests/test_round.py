@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from mpifed.core.layout import Layout, Tensor, Weights
 from mpifed.core.settings import Settings
+from mpifed.data.batches import Batcher, step_counts
 from mpifed.methods.views import Group
-from mpifed.runtime.batches import Batcher, step_counts
-from mpifed.runtime.fixed_point import FixedPoint
-from mpifed.runtime.plan import cohort_size, make_plan
+from mpifed.runtime.common.exact_sum import FixedPoint
+from mpifed.runtime.common.scheduling import cohort_size, make_plan
 
 LAYOUT = Layout(
     (

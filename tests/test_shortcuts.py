@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 from support import assert_close, finished, own, shards, train_command
 
 import mpifed
-from mpifed.core.protocols import Batch, Head, LocalWork, Problem, Pull, Rows
+from mpifed.core.protocols import Batch, GradientCorrection, Head, LocalWork, Problem, Rows
 from mpifed.core.specs import Spec
+from mpifed.engine.config import TrainerConfig
 from mpifed.engine.dense.network import Layer, Network
 from mpifed.engine.dense.training import DenseTraining
-from mpifed.engine.recipe import Recipe
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(400, 2, 3)).astype(np.float32)
@@ -38,18 +38,22 @@ def work(first, stop, y, batch=10):
 
 
 def trainer(build, task="classification", class_weights=None, **options):
-    from mpifed.engine.trainer import KerasTrainer
+    from mpifed.engine.tensorflow.trainer import TensorFlowTrainer
 
     head = Head(task, 2 if task == "binary" else 3)
     problem = Problem("toy", head, Batch(X[:8], LABELS[task][:8]), class_weights)
-    made = KerasTrainer(Recipe(Spec.parse(build), Spec("sgd"), problem, 10, 0, 0.1, **options))
+    made = TensorFlowTrainer(
+        TrainerConfig(Spec.parse(build), Spec("sgd"), problem, 10, 0, 0.1, **options)
+    )
     made.load(made.weights())
     return made
 
 
 def outcome(made, task="classification", mu=0.0, offset=None):
     start, y, seen = made.weights().flat, LABELS[task], []
-    pull = Pull(0.5 * start, mu, None if offset is None else np.full_like(start, offset))
+    pull = GradientCorrection(
+        0.5 * start, mu, None if offset is None else np.full_like(start, offset)
+    )
     blocks = [[work(*rows, y) for rows in block] for block in BLOCKS]
     limits = np.full(len(made.weights().layout.slices), 1e7)
     trained = made.train(start, blocks, 0.1, limits, pull, lambda _, flat: seen.append(flat))
@@ -124,8 +128,8 @@ def test_what_the_shortcut_would_get_wrong_is_not_recognised(keras, build):
 
 def recognised(model):
     from mpifed.engine.dense.recognition import network_of
-    from mpifed.engine.models import layout_of
-    from mpifed.engine.objective import Objective
+    from mpifed.engine.keras.models import layout_of
+    from mpifed.engine.keras.objective import Objective
 
     problem = Problem("toy", Head("classification", 3), Batch(X[:8], LABELS["classification"][:8]))
     return network_of(Objective(model, problem).model, layout_of(model), problem)
@@ -160,7 +164,7 @@ def test_a_functional_model_is_recognised_only_as_a_plain_chain(keras):
 def dense(layers, start, blocks, lr=0.1):
     network = Network(layers, "softmax", Head("classification", 3))
     limits = np.full(sum(len(layer.tensor_sizes) for layer in layers), 1e7)
-    return DenseTraining(network, start, lr, limits, Pull(), None).run(blocks)
+    return DenseTraining(network, start, lr, limits, GradientCorrection(), None).run(blocks)
 
 
 @given(st.integers(1, 40), st.sampled_from([1, 3, 10, 64, 70]), st.sampled_from([0, 0.3]))
@@ -210,7 +214,7 @@ def test_the_gpus_way_with_resident_data_agrees_on_a_cpu(keras, monkeypatch):
     assert_close(outcome(resident), outcome(trainer(chain(*DEEP))), 2e-5)
     again = work(0, 30, LABELS["classification"])
     again = again._replace(read=fetched.append, rows=again.rows._replace(fetch=fetched.append))
-    resident.train(resident.weights().flat, [[again]], 0.1, np.full(5, 1e7), Pull())
+    resident.train(resident.weights().flat, [[again]], 0.1, np.full(5, 1e7), GradientCorrection())
     assert not fetched
 
 

@@ -16,7 +16,7 @@ from mpifed.cluster import slurm
 from mpifed.core.settings import Settings, flag, parse_values
 from mpifed.results import lock
 from mpifed.results.folder import write_manifest
-from mpifed.runtime.resume import find_own_run
+from mpifed.runtime.setup.resume import find_own_run
 
 JOB = {
     "model": own("small"),

@@ -167,7 +167,7 @@ def test_an_exception_names_its_client_also_inside_a_block(train):
     ],
 )
 def test_built_in_models_have_their_known_sizes(keras, name, shape, classes, parameters):
-    from mpifed.engine.zoo import MODELS
+    from mpifed.engine.keras.zoo import MODELS
 
     assert MODELS.entries[name](shape, classes).count_params() == parameters
 
@@ -192,7 +192,7 @@ def test_loss_scaling_and_an_optimiser_objects_rate_are_honoured(train, keras):
 
 
 def test_every_listed_optimiser_is_one_of_keras(keras):
-    from mpifed.engine.optimizers import OPTIMIZERS, make_optimizer
+    from mpifed.engine.keras.optimizers import OPTIMIZERS, make_optimizer
 
     for name in OPTIMIZERS.entries:
         assert type(make_optimizer(Spec(name), 0.1)).__name__.lower() == name

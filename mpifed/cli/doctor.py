@@ -13,9 +13,9 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_settings("results", "threads", "op_threads", "gpus", "server_trains", "timeout")
     if parser.showed_help(arguments):
         return
+    from mpifed.cli.doctor_checks import examine
     from mpifed.cluster import signals
     from mpifed.cluster.watchdog import Failure, Watchdog
-    from mpifed.runtime.doctor import examine
 
     with joined(parser, arguments) as (world, given):
         settings, failed = Settings(**given), 0

@@ -16,11 +16,11 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("setting", nargs="?", help="only this one, such as model; or combinations")
     chosen = parser.parse(arguments).setting
     if chosen == "combinations":
-        from mpifed.runtime.combinations import table_lines
+        from mpifed.cli.combinations import table_lines
 
         print("\n".join(table_lines()))
         return
-    from mpifed.runtime.components import CATALOGS
+    from mpifed.runtime.setup.components import CATALOGS
     from mpifed.studies.valuation.methods import METHODS
 
     catalogs = CATALOGS | {"method": METHODS}

@@ -11,7 +11,7 @@ from mpifed.core.settings import Settings, seconds_of
 
 if TYPE_CHECKING:
     from mpifed.cluster.world import World
-    from mpifed.runtime.guard import GuardedRank
+    from mpifed.runtime.failures import GuardedRank
 
 _LEAST_START_SECONDS = 120
 _LEAST_END_SECONDS = 30

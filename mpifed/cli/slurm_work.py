@@ -15,7 +15,7 @@ from mpifed.studies.vertical import settings as vertical
 
 # A command's settings, and the module whose `check` takes them; those are slow to load.
 _RUNS = {
-    "train": (FIELDS, "mpifed.runtime.preflight"),
+    "train": (FIELDS, "mpifed.runtime.setup.preflight"),
     "value": (valuation.ALL, "mpifed.studies.valuation.study"),
     "incentive": (incentive.ALL, "mpifed.studies.incentive.study"),
     "vertical": (vertical.FIELDS, "mpifed.studies.vertical.study"),

@@ -15,6 +15,6 @@ def main(arguments: Sequence[str]) -> None:
     if parser.showed_help(arguments):
         return
     with joined(parser, arguments) as (world, given):
-        from mpifed.runtime.federate import TrainingRank
+        from mpifed.runtime.run import TrainingRank
 
         run_and_print(TrainingRank(world, given))

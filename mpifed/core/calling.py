@@ -8,13 +8,13 @@ from typing import Any
 from mpifed.core.errors import InputError, suggest
 
 
-class Wishes:
+class InjectedArguments:
     """What a function asks for, out of `offered`. Its first parameter may have any name.
 
     >>> def halve(anything, rng, by=2):
     ...     return anything / by
-    >>> wishes = Wishes(halve, ("update", "rng", "state"), "halve")
-    >>> wishes.names, wishes.call({"update": 3, "rng": None}.get)
+    >>> arguments = InjectedArguments(halve, ("update", "rng", "state"), "halve")
+    >>> arguments.names, arguments.call({"update": 3, "rng": None}.get)
     (('update', 'rng'), 1.5)
     """
 

@@ -66,7 +66,7 @@ class LocalWork(NamedTuple):
     moments: list[np.ndarray] | None = None
 
 
-class Pull(NamedTuple):
+class GradientCorrection(NamedTuple):
     """Terms added to every gradient of the trainable weights: g + mu·(w − anchor) + offset."""
 
     anchor: np.ndarray | None = None
@@ -140,7 +140,7 @@ class Trainer(Protocol):
         blocks: Sequence[Sequence[LocalWork]],
         lr: float,
         limits: np.ndarray,
-        pull: Pull,
+        pull: GradientCorrection,
         on_trained: Callable[[int, np.ndarray], None] | None = None,
     ) -> list[tuple[np.ndarray, list[LocalResult]]]:
         """Train each client from `start`; give each block's sum of share × update, and results.
@@ -156,7 +156,7 @@ class Trainer(Protocol):
         lr: float,
         moments: Any,
         seed: int | None,
-        pull: Pull,
+        pull: GradientCorrection,
         ascend: bool,
     ) -> Stepped:
         """One step of the optimiser, fresh if `moments` is None. Without a seed, dropout is off."""

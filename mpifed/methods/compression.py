@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import numpy as np
 
-from mpifed.core.calling import Wishes
+from mpifed.core.calling import InjectedArguments
 from mpifed.core.catalog import Catalog
 from mpifed.core.errors import InputError, RunError
 from mpifed.core.specs import Spec
@@ -124,7 +124,9 @@ class Compressor:
         self._codec, self._label = CODECS.make(spec), f"the codec {spec}"
         if not all(callable(getattr(self._codec, name, None)) for name in ("encode", "decode")):
             raise InputError(f"{self._label} must be a class with the methods encode and decode.")
-        self._encode = Wishes(self._codec.encode, ("update", "rng"), f"encode of {self._label}")
+        self._encode = InjectedArguments(
+            self._codec.encode, ("update", "rng"), f"encode of {self._label}"
+        )
         self.feeds_back = bool(getattr(self._codec, "feedback", False))
 
     def __call__(self, update: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, int]:

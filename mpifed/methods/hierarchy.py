@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from mpifed.methods.views import Conductor, Group, Mean
+from mpifed.methods.views import Group, Mean, RoundServer
 
 
 def edge_of(clients: np.ndarray, population: int, edges: int) -> np.ndarray:
@@ -16,7 +16,7 @@ def edge_of(clients: np.ndarray, population: int, edges: int) -> np.ndarray:
     return clients * edges // population
 
 
-def synchronous_mean(server: Conductor) -> Mean | None:
+def synchronous_mean(server: RoundServer) -> Mean | None:
     """Every edge runs FedAvg rounds from the global model; then the edges' moves are averaged."""
     settings, moves = server.settings, server.edges
     for index in range(settings.edge_rounds):

@@ -99,7 +99,7 @@ class Server(Protocol):
         """The global model's loss on each of these clients' training examples."""
 
 
-class Conductor(Server, Protocol):
+class RoundServer(Server, Protocol):
     """The server as the built-in ways to run a round see it."""
 
     flat: np.ndarray  # the whole buffer, with the statistics

@@ -9,7 +9,7 @@ from support import own, sample, shards
 import mpifed
 from mpifed.core.specs import Spec
 from mpifed.methods.attacks import make_attack
-from mpifed.methods.attacks.base import Plot
+from mpifed.methods.attacks.base import Collusion
 from mpifed.methods.attacks.colluding import alie_z
 
 SMALL = {"model": own("small"), "partition": shards(30, 20, 40, 10), "save_updates": True}
@@ -17,7 +17,7 @@ SMALL = {"model": own("small"), "partition": shards(30, 20, 40, 10), "save_updat
 
 def forged(spec, honest, attackers=1):
     honest = np.array(honest, np.float32).reshape(len(honest), -1)
-    plot = Plot(honest, attackers, None, 1, 0, None)
+    plot = Collusion(honest, attackers, None, 1, 0, None)
     return make_attack(Spec.parse(spec)).forge([None], [plot])[0]
 
 

@@ -10,7 +10,7 @@ from support import own, shards
 import mpifed
 from mpifed.cluster import resources
 from mpifed.methods.detectors import AccuracyCheck, DistanceRanges, Evidence
-from mpifed.runtime import contest
+from mpifed.runtime.common import adversary as contest
 
 SEVEN = {"model": own("small"), "partition": shards(30, 20, 40, 10, 25, 35, 15)}
 KEEPING = SEVEN | {"save_updates": True, "save_weights": True}

@@ -14,7 +14,7 @@ from mpifed.cli.main import main
 from mpifed.core.errors import InputError
 from mpifed.core.protocols import Batch, Head, Problem
 from mpifed.core.specs import Spec
-from mpifed.engine.zoo import MODELS
+from mpifed.engine.keras.zoo import MODELS
 from mpifed.studies.explanation.maps import METHODS, Mapper, cosine, spearman
 
 
@@ -37,7 +37,7 @@ THREE_CLASSES = Head("classification", 3)
 
 
 def logits_of(keras, *layers, head=THREE_CLASSES):
-    from mpifed.engine.attribution import Logits
+    from mpifed.engine.tensorflow.attribution import Logits
 
     keras.utils.set_random_seed(0)
     model = keras.Sequential([keras.Input(X.shape), *layers])
@@ -206,7 +206,7 @@ def test_a_models_code_runs_only_when_trusted(runs, tmp_path, capsys):
     copy = shutil.copytree(runs[1].path, tmp_path / "copy")
     (copy / "model.keras").unlink()
     (copy / "code/model").mkdir(parents=True)
-    (copy / "code/model/net.py").write_text("from mpifed.engine.zoo.dense import softmax\n")
+    (copy / "code/model/net.py").write_text("from mpifed.engine.keras.zoo.dense import softmax\n")
     edit(copy, settings={"model": "net.py:softmax"})
     assert explain(copy) == 2 and "--trust-code" in capsys.readouterr().err
     assert explain(copy, "--trust-code") == 0

@@ -16,11 +16,11 @@ from mpifed.cli.main import main
 from mpifed.cluster.world import World
 from mpifed.core.errors import InputError, RunError, Stopped
 from mpifed.core.settings import parse_values
-from mpifed.runtime.client_states import ClientStates
-from mpifed.runtime.ledger import Ledger
-from mpifed.runtime.rehearsal import Rehearsal
+from mpifed.runtime.common.client_state import ClientStates
+from mpifed.runtime.records.writer import RunWriter
 from mpifed.studies.valuation import cache
 from mpifed.studies.valuation.options import ALL
+from mpifed.studies.valuation.retraining import Retraining
 from mpifed.studies.valuation.study import ValuationRank, check
 
 JOB = {
@@ -140,7 +140,7 @@ def test_regression_with_an_empty_client_and_a_metric(value, tmp_path):
 
 def test_a_stop_in_the_run_and_one_among_the_coalitions(value, monkeypatch, tmp_path):
     whole = value("per-round", results=tmp_path / "whole")
-    for owner, name, number in ((Ledger, "commit", 1), (Rehearsal, "test", 11)):
+    for owner, name, number in ((RunWriter, "commit", 1), (Retraining, "test", 11)):
         with monkeypatch.context() as patch, pytest.raises(Stopped) as stopped:
             stop_at_call(patch, owner, name, number)
             value("per-round", resume="auto")
@@ -164,7 +164,7 @@ def test_auto_goes_on_with_more_orders_and_notes_what_it_passes_over(value, caps
 
 def test_a_resume_with_other_orders_leaves_no_stale_values(value, monkeypatch):
     folder = value("gtg:orders=3,skip=0", clients=5).path
-    stop_at_call(monkeypatch, Rehearsal, "test", 1)
+    stop_at_call(monkeypatch, Retraining, "test", 1)
     with pytest.raises(Stopped):
         valued(resume=folder, method="gtg:orders=50,skip=0", threads=1)
     assert not list(folder.glob("*values.*"))

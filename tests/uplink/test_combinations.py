@@ -7,8 +7,8 @@ import pytest
 from support import own, shards
 
 import mpifed
-from mpifed.runtime.combinations import table_lines
-from mpifed.runtime.components import CATALOGS
+from mpifed.cli.combinations import table_lines
+from mpifed.runtime.setup.components import CATALOGS
 
 PARAMS = {"fedbuff": ":buffer=4", "dp-adaptive": ":noise=0.3", "targeted": ":epochs=1"}
 # Each setting with the chance that it is drawn, and its values if they are not a catalog's.

@@ -16,7 +16,7 @@ from mpifed.methods.privacy.mechanisms import (
     clipped,
 )
 from mpifed.methods.views import Mean
-from mpifed.runtime.privacy import Curator
+from mpifed.runtime.steps.privacy import CentralDP
 
 EIGHT = {"model": "softmax", "partition": shards(30, 20, 40, 10, 25, 35, 15, 150)}
 KEEPING = EIGHT | {"save_weights": True, "save_updates": True}
@@ -55,7 +55,7 @@ def test_the_worked_round():
     reports = [ClientReport(0, 0, 1, 0, 0, 0, 0, False, fits_clip=fit) for fit in fits]
     mean = Mean(np.mean(updates, axis=0), np.zeros(0), clients=3)
     for mechanism, next_clip in ((FixedClipping(), 1), (AdaptiveClipping(), 0.975310)):
-        curator = Curator(mechanism, Accountant("rdp", 0.5, 0, 1e-5), cohort=4, seed=0)
+        curator = CentralDP(mechanism, Accountant("rdp", 0.5, 0, 1e-5), cohort=4, seed=0)
         released, clip = curator.release(mean, reports, 1, 1)
         assert [*released.delta, clip] == pytest.approx([0.225, 0.3, next_clip], abs=1e-6)
     assert clipped(np.array([np.inf, 1]), 1)[0].tolist() == [0, 0]

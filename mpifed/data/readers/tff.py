@@ -38,32 +38,32 @@ def read(path: Path, options: Options) -> Source:
         container, only_digits = tff_hdf5.Container(file), "digitsonly" in file.name
     if only_digits:
         params["digits"] = True
-    recipe = tff_features.recognise(container.features(), params, file)
+    config = tff_features.recognise(container.features(), params, file)
     for name, value in options.params.items():
-        if value and name not in recipe.params:
-            raise InputError(f"{file} holds {recipe.name} data, which has no parameter {name!r}.")
+        if value and name not in config.params:
+            raise InputError(f"{file} holds {config.name} data, which has no parameter {name!r}.")
     return Source(
-        _chunks(container, recipe),
-        recipe.description,
+        _chunks(container, config),
+        config.description,
         has_test="test" in container.paths,
-        clients=container.clients() if recipe.name == "generic" else (),
+        clients=container.clients() if config.name == "generic" else (),
     )
 
 
-def _chunks(container: Container, recipe: tff_features.Recipe) -> Iterator[Chunk]:
+def _chunks(container: Container, config: tff_features.TrainerConfig) -> Iterator[Chunk]:
     for split, file in container.paths.items():
-        for client, arrays in container.stream(split, recipe.features):
+        for client, arrays in container.stream(split, config.features):
             lengths = {name: len(array) for name, array in arrays.items()}
             if not any(lengths.values()):
                 continue
             try:
                 if len(set(lengths.values())) > 1:
                     raise ValueError(f"the features differ in their number of rows, {lengths}")
-                x, y = recipe.convert(arrays)
+                x, y = config.convert(arrays)
             except ValueError as error:
                 raise InputError(f"{file}, client {client!r}: {error}.") from None
             if row_count(y):
-                owner = client if split == "train" or recipe.test_owners else None
+                owner = client if split == "train" or config.test_owners else None
                 yield Chunk(split, x, y, owner, arrays.get("group"))
 
 

@@ -20,7 +20,7 @@ Arrays = Mapping[str, np.ndarray]
 
 
 @dataclass(frozen=True)
-class Recipe:
+class TrainerConfig:
     name: str
     features: tuple[str, ...]
     convert: Callable[[Arrays], tuple[Tree, Tree]]  # raises ValueError for wrong values
@@ -29,7 +29,7 @@ class Recipe:
     test_owners: bool = True
 
 
-def recognise(features: Collection[str], params: Mapping[str, Any], path: Path) -> Recipe:
+def recognise(features: Collection[str], params: Mapping[str, Any], path: Path) -> TrainerConfig:
     if _named("x", features) and _named("y", features):
         return _generic(features)
     if "pixels" in features and "label" in features:
@@ -52,7 +52,7 @@ def _named(role: str, features: Collection[str]) -> list[str]:
     return [role] if role in features else [f for f in features if f.startswith(f"{role}.")]
 
 
-def _generic(features: Collection[str]) -> Recipe:
+def _generic(features: Collection[str]) -> TrainerConfig:
     inputs, outputs = _named("x", features), _named("y", features)
 
     def tree(arrays: Arrays, names: list[str]) -> Tree:
@@ -60,7 +60,7 @@ def _generic(features: Collection[str]) -> Recipe:
             raise ValueError(f"{wrong[0]!r} must hold numbers")
         return {name[2:]: arrays[name] for name in names} if "." in names[0] else arrays[names[0]]
 
-    return Recipe(
+    return TrainerConfig(
         "generic",
         (*inputs, *outputs, *(["group"] if "group" in features else [])),
         lambda arrays: (tree(arrays, inputs), tree(arrays, outputs)),
@@ -68,7 +68,7 @@ def _generic(features: Collection[str]) -> Recipe:
     )
 
 
-def _emnist(digits: bool) -> Recipe:
+def _emnist(digits: bool) -> TrainerConfig:
     classes = 10 if digits else 62
 
     def convert(arrays: Arrays) -> tuple[Tree, Tree]:
@@ -77,10 +77,10 @@ def _emnist(digits: bool) -> Recipe:
         return x[y < classes], y[y < classes]
 
     description = Description(kind="image", task="classification", num_classes=classes)
-    return Recipe("EMNIST", ("pixels", "label"), convert, description, ("digits",))
+    return TrainerConfig("EMNIST", ("pixels", "label"), convert, description, ("digits",))
 
 
-def _cifar100(coarse: bool) -> Recipe:
+def _cifar100(coarse: bool) -> TrainerConfig:
     label, classes = ("coarse_label", 20) if coarse else ("label", 100)
 
     def convert(arrays: Arrays) -> tuple[Tree, Tree]:
@@ -91,11 +91,11 @@ def _cifar100(coarse: bool) -> Recipe:
         kind="image", task="classification", num_classes=classes, model="cifar-cnn"
     )
     # A test client has nothing to do with the training client of the same name.
-    return Recipe("CIFAR-100", ("image", label), convert, description, ("coarse",), False)
+    return TrainerConfig("CIFAR-100", ("image", label), convert, description, ("coarse",), False)
 
 
-def _shakespeare() -> Recipe:
-    return Recipe(
+def _shakespeare() -> TrainerConfig:
+    return TrainerConfig(
         "Shakespeare",
         ("snippets",),
         lambda arrays: _shifted(tokens.character_rows(_texts(arrays, "snippets"))),
@@ -103,12 +103,12 @@ def _shakespeare() -> Recipe:
     )
 
 
-def _stackoverflow(counts: Path, size: int) -> Recipe:
+def _stackoverflow(counts: Path, size: int) -> TrainerConfig:
     if not counts.is_file():
         raise InputError(f"StackOverflow needs its vocabulary at {counts}, which is missing.")
     vocabulary = tokens.Vocabulary.from_counts(counts, size)
     short = f"{counts.name} has only {vocabulary.size:,} of the {size:,} words asked for"
-    return Recipe(
+    return TrainerConfig(
         "StackOverflow",
         ("tokens",),
         lambda arrays: _shifted(vocabulary.rows(_texts(arrays, "tokens"))),

@@ -9,8 +9,8 @@ from keras import layers, losses
 
 from mpifed.core.layout import Layout
 from mpifed.core.protocols import Problem
-from mpifed.engine import models
 from mpifed.engine.dense.network import ACTIVATIONS, Layer, Network
+from mpifed.engine.keras import models
 
 _ACTIVATION_NAMES = {getattr(keras.activations, name): name for name in (*ACTIVATIONS, "softmax")}
 _LOSSES: dict[Any, Literal["softmax", "sigmoid", "squared"]] = {

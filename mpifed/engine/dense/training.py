@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from threadpoolctl import threadpool_info
 
-from mpifed.core.protocols import LocalResult, LocalWork, Pull, Scores
+from mpifed.core.protocols import GradientCorrection, LocalResult, LocalWork, Scores
 from mpifed.engine.dense.factors import Drift
 from mpifed.engine.dense.network import Network
 from mpifed.engine.dense.stack import Stack
@@ -48,7 +48,7 @@ class DenseTraining:
         start: np.ndarray,
         lr: float,
         limits: np.ndarray,
-        pull: Pull,
+        pull: GradientCorrection,
         on_trained: Callable[[int, np.ndarray], None] | None,
     ) -> None:
         self._network, self._start, self._lr, self._limits = network, start, lr, limits
@@ -149,7 +149,7 @@ class DenseTraining:
         return [LocalResult(sums.loss, sums.accuracy, *rest) for sums, *rest in columns]
 
 
-def _drift(pull: Pull, lr: float) -> Drift | None:
+def _drift(pull: GradientCorrection, lr: float) -> Drift | None:
     terms = [lr * pull.mu * pull.anchor] if pull.mu and pull.anchor is not None else []
     terms += [] if pull.offset is None else [-lr * pull.offset]
     return Drift(1 - lr * pull.mu, sum(terms[1:], terms[0])) if terms else None

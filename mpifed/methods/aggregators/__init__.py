@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from mpifed.core.calling import Wishes
+from mpifed.core.calling import InjectedArguments
 from mpifed.core.catalog import Catalog
 from mpifed.core.specs import Spec
 from mpifed.methods.aggregators import averages, coordinates, custom, krum
@@ -46,7 +46,7 @@ def make_rule(spec: Spec, expected_attackers: int = 0) -> Rule:
     """
     rule = AGGREGATORS.make(spec)
     if not isinstance(rule, Rule):
-        return custom.CustomRule(Wishes(rule, custom.OFFERED, str(spec)), str(spec))
+        return custom.CustomRule(InjectedArguments(rule, custom.OFFERED, str(spec)), str(spec))
     if rule.f is None and (rule.uses_f or rule.pre == "nnm"):
         return replace(rule, f=expected_attackers)
     return rule

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from mpifed.core.calling import Wishes
+from mpifed.core.calling import InjectedArguments
 from mpifed.core.errors import RunError
 from mpifed.methods.aggregators.base import Cohort, Rule, Verdict
 from mpifed.methods.aggregators.rows import Rows
@@ -20,7 +20,7 @@ class CustomRule(Rule):
     The function sees only the finite updates, and may name any of `OFFERED`.
     """
 
-    wishes: Wishes
+    arguments: InjectedArguments
     label: str
 
     @property
@@ -38,7 +38,7 @@ class CustomRule(Rule):
                 value.flags.writeable = False
             return value
 
-        result = self.wishes.call(supply)
+        result = self.arguments.call(supply)
         is_pair = isinstance(result, tuple) and len(result) == 2 and not np.isscalar(result[0])
         delta, kept = result if is_pair else (result, None)
         mask = None if kept is None else self._mask(kept, len(rows))

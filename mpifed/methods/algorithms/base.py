@@ -10,7 +10,7 @@ from mpifed.core.layout import Layout
 from mpifed.core.protocols import GradientRule
 from mpifed.core.settings import Settings
 from mpifed.methods.hierarchy import synchronous_mean
-from mpifed.methods.views import Client, Conductor, Mean, Server
+from mpifed.methods.views import Client, Mean, RoundServer, Server
 
 Message = np.ndarray | Mapping[str, Any]
 
@@ -54,7 +54,7 @@ class Algorithm:
         """The settings to run with. Raise InputError for those under which it has no meaning."""
         return settings
 
-    def collect(self, server: Conductor) -> Mean | None:
+    def collect(self, server: RoundServer) -> Mean | None:
         """Have clients train, and give their mean; None leaves the weights as they are."""
         return synchronous_mean(server)
 

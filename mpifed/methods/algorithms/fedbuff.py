@@ -12,10 +12,10 @@ from mpifed.core.settings import Settings
 from mpifed.core.streams import stream
 from mpifed.core.values import Count, NonNegative, Positive
 from mpifed.methods.algorithms.base import Algorithm
-from mpifed.methods.views import Conductor, Group, Mean, Server
+from mpifed.methods.views import Group, Mean, RoundServer, Server
 
 
-class Errand(NamedTuple):
+class Pending(NamedTuple):
     """A client at work. They finish in this tuple's order."""
 
     ends: float
@@ -53,27 +53,27 @@ class FedBuff(Algorithm):
         return settings
 
     def start(self, server: Server) -> None:
-        running: list[Errand] = []
+        running: list[Pending] = []
         for turn in range(1, server.cohort_size + 1):
             self._dispatch(server, running, now=0.0, number=1, turn=turn)
         server.state["running"] = np.array(running)
 
-    def collect(self, server: Conductor) -> Mean | None:
+    def collect(self, server: RoundServer) -> Mean | None:
         """The clock does not depend on the updates, so a client is trained only once it ends."""
         state, ended = server.state, []
-        running = [Errand(ends, *map(int, rest)) for ends, *rest in state["running"].tolist()]
+        running = [Pending(ends, *map(int, rest)) for ends, *rest in state["running"].tolist()]
         for filled in range(1, self.buffer + 1):
-            ended.append(errand := heapq.heappop(running))
+            ended.append(pending := heapq.heappop(running))
             turn = server.cohort_size + (server.round - 1) * self.buffer + filled
             self._dispatch(
-                server, running, errand.ends, server.round + (filled == self.buffer), turn
+                server, running, pending.ends, server.round + (filled == self.buffer), turn
             )
-        ages = [server.round - errand.round for errand in ended]
+        ages = [server.round - pending.round for pending in ended]
         server.record |= {"simulated_time": ended[-1].ends, "staleness": float(np.mean(ages))}
 
         state[f"model {server.round}"] = server.flat
-        models = {errand.round: state[f"model {errand.round}"] for errand in ended}
-        needed = {f"model {errand.round}" for errand in running}
+        models = {pending.round: state[f"model {pending.round}"] for pending in ended}
+        needed = {f"model {pending.round}" for pending in running}
         server.state = {key: state[key] for key in state.keys() & needed} | {
             "running": np.array(running)
         }
@@ -83,7 +83,7 @@ class FedBuff(Algorithm):
         return server.weights + self.server_lr * mean.delta
 
     def _merge(
-        self, server: Conductor, ended: list[Errand], models: dict[int, np.ndarray]
+        self, server: RoundServer, ended: list[Pending], models: dict[int, np.ndarray]
     ) -> Mean | None:
         _, clients, rounds, turns = np.array(ended).astype(int).T
         groups = [
@@ -106,14 +106,14 @@ class FedBuff(Algorithm):
         return dataclasses.replace(merged, statistics=np.sum(moves, axis=0) / merged.clients)
 
     def _dispatch(
-        self, server: Server, running: list[Errand], now: float, number: int, turn: int
+        self, server: Server, running: list[Pending], now: float, number: int, turn: int
     ) -> None:
         rng = stream(server.settings.seed, "errand", turn)
-        busy = {errand.client for errand in running}
+        busy = {pending.client for pending in running}
         while (client := int(rng.integers(len(server.sizes)))) in busy or not server.sizes[client]:
             pass
         if self.durations:
             duration = self.durations[client]
         else:
             duration = server.sizes[client] / server.sizes.mean() * rng.lognormal(0, self.spread)
-        heapq.heappush(running, Errand(now + duration, client, number, turn))
+        heapq.heappush(running, Pending(now + duration, client, number, turn))

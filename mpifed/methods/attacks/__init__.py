@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from mpifed.core.calling import Wishes
+from mpifed.core.calling import InjectedArguments
 from mpifed.core.catalog import Catalog
 from mpifed.core.specs import Spec
 from mpifed.core.values import Whole, convert
@@ -33,7 +33,9 @@ def make_attack(spec: Spec) -> Attack:
     params = dict(spec.params)
     delay = convert(params.pop("delay", 0), Whole, f"delay of {spec.name}")
     function = ATTACKS.make(replace(spec, params=params))
-    return own.OwnAttack(Wishes(function, own.OFFERED, f"the attack {spec}"), delay=delay)
+    return own.OwnAttack(
+        InjectedArguments(function, own.OFFERED, f"the attack {spec}"), delay=delay
+    )
 
 
 def has_goal(spec: Spec | None) -> bool:

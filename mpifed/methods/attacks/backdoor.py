@@ -6,7 +6,7 @@ import numpy as np
 
 from mpifed.core.errors import InputError
 from mpifed.core.values import Count, Positive, Share, Whole
-from mpifed.methods.attacks.base import Arena, Attack, Attacker, Goal, classes_of
+from mpifed.methods.attacks.base import Attack, Attacker, Goal, KnownData, classes_of
 
 
 @dataclass(frozen=True)
@@ -24,15 +24,15 @@ class Backdoor(Attack):
 
     has_goal = True
 
-    def prepare(self, arena: Arena) -> Goal:
-        classes, images = classes_of(arena, "backdoor"), arena.sample
+    def prepare(self, known: KnownData) -> Goal:
+        classes, images = classes_of(known, "backdoor"), known.sample
         if not isinstance(images, np.ndarray) or images.ndim not in (3, 4):
             raise InputError("the attack backdoor stamps images, and this data has none.")
         if self.size > (side := min(images.shape[1:3])):
             raise InputError(f"a backdoor of size {self.size} does not fit in {side} pixels.")
         if self.target >= classes:
             raise InputError(f"the backdoor's target must be a class from 0 to {classes - 1}.")
-        if not len(rows := np.flatnonzero(arena.test_labels != self.target)):
+        if not len(rows := np.flatnonzero(known.test_labels != self.target)):
             raise InputError(f"every test example is of the backdoor's class {self.target}.")
         brightest = images.max(axis=(0, 1, 2))
 

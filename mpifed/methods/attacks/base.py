@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 import numpy as np
 
 from mpifed.core.errors import InputError
-from mpifed.core.protocols import Batch, Head, Pull, Stepped
+from mpifed.core.protocols import Batch, GradientCorrection, Head, Stepped
 from mpifed.core.settings import Settings
 from mpifed.core.trees import Tree, leaves
 from mpifed.core.values import Whole
@@ -16,7 +16,7 @@ from mpifed.methods.views import State
 Poison = Callable[[Tree, Tree], tuple[Tree, Tree]]  # from a batch's inputs and labels to others
 
 
-class Arena(NamedTuple):
+class KnownData(NamedTuple):
     """What an attack may know of the data before the run."""
 
     heads: Tree
@@ -84,7 +84,7 @@ class Attacker(Protocol):
         moments: Any,
         *,
         training: bool = False,
-        pull: Pull | None = None,
+        pull: GradientCorrection | None = None,
         ascend: bool = False,
     ) -> Stepped:
         """One step of the run's optimiser, from its state `moments`, or afresh from None."""
@@ -93,7 +93,7 @@ class Attacker(Protocol):
         """How well a model meets the goal."""
 
 
-class Plot(NamedTuple):
+class Collusion(NamedTuple):
     """What colluding attackers know once the honest clients have reported."""
 
     honest: np.ndarray  # an update a row
@@ -127,7 +127,7 @@ class Attack:
         """Whether it has a meaning only where a cohort starts from one model."""
         return self.colludes or self.looks_back or self.has_goal
 
-    def prepare(self, arena: Arena) -> Goal | None:
+    def prepare(self, known: KnownData) -> Goal | None:
         """Refuse data on which the attack has no meaning, and choose its goal."""
         return None
 
@@ -145,13 +145,13 @@ class Attack:
         """The update to send."""
         raise NotImplementedError
 
-    def forge(self, updates: list[np.ndarray], plots: list[Plot]) -> list[np.ndarray]:
+    def forge(self, updates: list[np.ndarray], plots: list[Collusion]) -> list[np.ndarray]:
         """What each of the cohort's attackers sends in place of the update that it crafted."""
         return updates
 
 
-def classes_of(arena: Arena, attack: str) -> int:
-    head: Head = leaves(arena.heads)[0]
-    if head.task == "regression" or len(leaves(arena.heads)) > 1 or arena.test_labels.ndim > 1:
+def classes_of(known: KnownData, attack: str) -> int:
+    head: Head = leaves(known.heads)[0]
+    if head.task == "regression" or len(leaves(known.heads)) > 1 or known.test_labels.ndim > 1:
         raise InputError(f"the attack {attack} needs data with one class for each example.")
     return head.size

@@ -10,7 +10,7 @@ import numpy as np
 from mpifed.core.errors import InputError
 from mpifed.core.values import NonNegative
 from mpifed.methods.aggregators import squared_distances
-from mpifed.methods.attacks.base import Attack, Attacker, Plot
+from mpifed.methods.attacks.base import Attack, Attacker, Collusion
 
 
 class Colluding(Attack):
@@ -31,12 +31,12 @@ class Colluding(Attack):
     def craft(self, attacker: Attacker) -> np.ndarray:
         return np.zeros_like(attacker.weights)
 
-    def forge(self, updates: list[np.ndarray], plots: list[Plot]) -> list[np.ndarray]:
+    def forge(self, updates: list[np.ndarray], plots: list[Collusion]) -> list[np.ndarray]:
         honest = plots[0].honest
         mean = honest.sum(axis=0, dtype=float) / max(len(honest), 1)
         return [self.vector(mean, plots[0]) if len(honest) > 1 else mean] * len(updates)
 
-    def vector(self, mean: np.ndarray, plot: Plot) -> np.ndarray:
+    def vector(self, mean: np.ndarray, plot: Collusion) -> np.ndarray:
         raise NotImplementedError
 
 
@@ -63,7 +63,7 @@ class Alie(Colluding):
             )
         return None
 
-    def vector(self, mean: np.ndarray, plot: Plot) -> np.ndarray:
+    def vector(self, mean: np.ndarray, plot: Collusion) -> np.ndarray:
         cohort = len(plot.honest) + plot.attackers
         z = alie_z(cohort, plot.attackers) if self.z is None else self.z
         return mean - z * _deviation(plot.honest, mean)
@@ -89,7 +89,7 @@ class InnerProduct(Colluding):
 
     epsilon: NonNegative = 2.0
 
-    def vector(self, mean: np.ndarray, plot: Plot) -> np.ndarray:
+    def vector(self, mean: np.ndarray, plot: Collusion) -> np.ndarray:
         return -self.epsilon * mean
 
 
@@ -99,7 +99,7 @@ class MinMax(Colluding):
 
     direction: Literal["deviation", "unit", "sign"] = "deviation"
 
-    def vector(self, mean: np.ndarray, plot: Plot) -> np.ndarray:
+    def vector(self, mean: np.ndarray, plot: Collusion) -> np.ndarray:
         if self.direction == "deviation":
             push = -_deviation(plot.honest, mean)
         else:  # its length cancels out

@@ -7,15 +7,15 @@ import numpy as np
 
 from mpifed.core.trees import map_tree
 from mpifed.core.values import NonNegative
-from mpifed.methods.attacks.base import Arena, Attack, Attacker, classes_of
+from mpifed.methods.attacks.base import Attack, Attacker, KnownData, classes_of
 
 
 @dataclass(frozen=True)
 class LabelFlip(Attack):
     """Train with each label y turned into K − 1 − y, for K classes."""
 
-    def prepare(self, arena: Arena) -> None:
-        classes_of(arena, "label-flip")
+    def prepare(self, known: KnownData) -> None:
+        classes_of(known, "label-flip")
 
     def craft(self, attacker: Attacker) -> np.ndarray:
         last = attacker.classes - 1

@@ -4,41 +4,43 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mpifed.core.calling import Wishes
+from mpifed.core.calling import InjectedArguments
 from mpifed.core.errors import InputError
-from mpifed.methods.attacks.base import Attack, Attacker, Plot
+from mpifed.methods.attacks.base import Attack, Attacker, Collusion
 
 OFFERED = ("update", "honest", "train", "weights", "round", "client", "rng", "state")
 
 
 @dataclass(frozen=True)
 class OwnAttack(Attack):
-    wishes: Wishes
+    arguments: InjectedArguments
 
     def __post_init__(self) -> None:
-        if self.colludes and (local := {"train", "state"} & set(self.wishes.names)):
+        if self.colludes and (local := {"train", "state"} & set(self.arguments.names)):
             raise InputError(
                 f"an attack that names honest runs on the server, so it cannot name {local.pop()}."
             )
 
     @property
     def colludes(self) -> bool:
-        return "honest" in self.wishes.names
+        return "honest" in self.arguments.names
 
     @property
     def needs_rounds(self) -> bool:
-        return self.colludes or "state" in self.wishes.names
+        return self.colludes or "state" in self.arguments.names
 
     def craft(self, attacker: Attacker) -> np.ndarray:
         if self.colludes:
-            wants_own = "update" in self.wishes.names
+            wants_own = "update" in self.arguments.names
             return attacker.update() if wants_own else np.zeros_like(attacker.weights)
         known = {name: getattr(attacker, name) for name in ("weights", "round", "rng", "state")}
         known |= {"train": attacker.update, "client": attacker.id}
-        return self.wishes.call(lambda name: attacker.update() if name == "update" else known[name])
+        return self.arguments.call(
+            lambda name: attacker.update() if name == "update" else known[name]
+        )
 
-    def forge(self, updates: list[np.ndarray], plots: list[Plot]) -> list[np.ndarray]:
+    def forge(self, updates: list[np.ndarray], plots: list[Collusion]) -> list[np.ndarray]:
         return [
-            self.wishes.call((plot._asdict() | {"update": update.copy()}).get)
+            self.arguments.call((plot._asdict() | {"update": update.copy()}).get)
             for update, plot in zip(updates, plots, strict=True)
         ]

@@ -7,9 +7,9 @@ from typing import Literal
 import numpy as np
 
 from mpifed.core.errors import InputError
-from mpifed.core.protocols import Pull
+from mpifed.core.protocols import GradientCorrection
 from mpifed.core.values import Count, NonNegative, Positive, Share, Whole
-from mpifed.methods.attacks.base import Arena, Attack, Attacker, Goal, classes_of
+from mpifed.methods.attacks.base import Attack, Attacker, Goal, KnownData, classes_of
 
 MAX_TARGETS = 1000  # they form one batch
 _MAX_TARGET_STEPS = 1000
@@ -57,8 +57,8 @@ class Targeted(Attack):
         if self.source is not None and self.source == self.target:
             raise InputError("source and target must be different classes.")
 
-    def prepare(self, arena: Arena) -> Goal:
-        classes, true = classes_of(arena, "targeted"), arena.test_labels
+    def prepare(self, known: KnownData) -> Goal:
+        classes, true = classes_of(known, "targeted"), known.test_labels
         if self.objective == "all":
             return Goal(np.arange(len(true)), true, "misses")
         if max(self.source or 0, self.target or 0) >= classes:
@@ -67,8 +67,8 @@ class Targeted(Attack):
         count = 1 if self.objective == "single" else self.targets
         if len(able) < count:
             raise InputError(f"the attack wants {count} targets, but {len(able)} test rows fit.")
-        rows = np.sort(arena.rng.choice(able, count, replace=False))
-        wrong = (true[rows] + arena.rng.integers(1, classes, count)) % classes
+        rows = np.sort(known.rng.choice(able, count, replace=False))
+        wrong = (true[rows] + known.rng.integers(1, classes, count)) % classes
         labels = wrong if self.target is None else np.full(count, self.target)
         return Goal(rows, labels, "confidence" if self.objective == "single" else "hits")
 
@@ -135,7 +135,7 @@ class Targeted(Attack):
             for batch in stretch:
                 near = np.where(attacker.kernels, anchor, weights) if self.kernels_only else anchor
                 weights, clean_moments, _ = attacker.step(
-                    weights, batch, clean_moments, training=True, pull=Pull(near, rho)
+                    weights, batch, clean_moments, training=True, pull=GradientCorrection(near, rho)
                 )
             start = before if self.strategy == "stealthy" else weights
             stepped = attacker.step(start, targets, target_moments)

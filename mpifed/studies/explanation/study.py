@@ -13,7 +13,7 @@ from mpifed.api import Run
 from mpifed.core.errors import InputError
 from mpifed.core.progress import progress
 from mpifed.core.user_code import blame
-from mpifed.engine.startup import load_tensorflow, set_environment
+from mpifed.engine.tensorflow.startup import load_tensorflow, set_environment
 from mpifed.report.explanations import Explanation, save_pictures
 from mpifed.report.style import styled
 from mpifed.results import folder as names
@@ -26,7 +26,7 @@ from mpifed.studies.explanation.settings import Options, Round
 if TYPE_CHECKING:
     import keras
 
-    from mpifed.engine.attribution import Logits
+    from mpifed.engine.tensorflow.attribution import Logits
 
 FORMAT = 1
 MAPS = "maps.npz"
@@ -106,8 +106,8 @@ def _explanation(
     trust_code: bool,
     note: Callable[[str], None],
 ) -> Explanation:
-    from mpifed.engine.attribution import Logits
-    from mpifed.engine.models import set_weights
+    from mpifed.engine.keras.models import set_weights
+    from mpifed.engine.tensorflow.attribution import Logits
 
     models = [_model(run, trust_code) for run in runs]
     maps, values, predictions, hidden = [], [], [], set()

@@ -19,7 +19,7 @@ _COST_SPREAD, _SCALE_SPREAD = 0.05, 0.1
 class Population:
     market: Market
     devices: list[Device]
-    wishes: list[int]  # the examples that each would use alone
+    arguments: list[int]  # the examples that each would use alone
     sizes: list[int]  # and those that it gets of the data set
     epoch_steps: int
 
@@ -47,7 +47,7 @@ class Population:
 
     def before(self) -> list[dict[str, Any]]:
         """The columns of devices.csv that need no training."""
-        decided = zip(self.devices, self.wishes, self.sizes, strict=True)
+        decided = zip(self.devices, self.arguments, self.sizes, strict=True)
         return [
             {
                 "device": i,

@@ -12,7 +12,7 @@ from mpifed.core.settings import flag, parse_values, plain
 from mpifed.data.loading import store_dataset
 from mpifed.data.store import Store
 from mpifed.results import folder as names
-from mpifed.runtime import setup
+from mpifed.runtime.setup import prepare as setup
 from mpifed.studies.incentive.population import Population
 from mpifed.studies.incentive.settings import ALL, OWN, Market
 

@@ -13,12 +13,13 @@ from mpifed.results import folder as names
 from mpifed.results import provenance
 from mpifed.results.files import csv_text, write_text
 from mpifed.results.reader import StoredRun
-from mpifed.runtime import preflight, setup
-from mpifed.runtime.federate import TrainingRank
-from mpifed.runtime.job import Job
-from mpifed.runtime.ledger import Ledger
-from mpifed.runtime.member import Member
-from mpifed.runtime.orders import Finish
+from mpifed.runtime.collectives import Collectives
+from mpifed.runtime.common.job import Job
+from mpifed.runtime.common.messages import Finish
+from mpifed.runtime.records.writer import RunWriter
+from mpifed.runtime.run import TrainingRank
+from mpifed.runtime.setup import preflight
+from mpifed.runtime.setup import prepare as setup
 from mpifed.studies.incentive.request import KIND, understand
 from mpifed.studies.incentive.settings import ALL
 
@@ -48,27 +49,27 @@ class IncentiveRank(TrainingRank):
             self.console.note("one device has no one to federate with. Give --clients.")
         return super().take_part(watchdog, stack)
 
-    def begin(self, job: Job, ledger: Ledger) -> None:
+    def begin(self, job: Job, writer: RunWriter) -> None:
         market = dataclasses.asdict(self._population.market)
         own = {key: plain(value) for key, value in market.items()}
-        ledger.manifest[KIND] = {"settings": own, "examples": self._examples, "server": None}
-        ledger.save("running")
+        writer.manifest[KIND] = {"settings": own, "examples": self._examples, "server": None}
+        writer.save("running")
         taken = [key for key in FIELDS if key in ALL]
         provenance.write_settings(job.folder, job.settings, own, taken)
         self._write(job, self._population.before())
 
-    def conclude(self, job: Job, ledger: Ledger, member: Member) -> None:
-        assert ledger.first is not None
+    def conclude(self, job: Job, writer: RunWriter, collectives: Collectives) -> None:
+        assert writer.first is not None
         scores = StoredRun(job.folder).client_eval.query(
-            f"round == {ledger.rounds_done} and model == 'alone' and metric == 'accuracy'"
+            f"round == {writer.rounds_done} and model == 'alone' and metric == 'accuracy'"
         )
         trained = dict(zip(scores["client"], scores["value"], strict=True))
-        untrained = member.test(ledger.first)["accuracy"]
+        untrained = collectives.test(writer.first)["accuracy"]
         sizes = self._population.sizes
         alone = [trained.get(job.data.client_name(i), untrained) for i in range(len(sizes))]
-        federated = ledger.last_row["test_accuracy"]
+        federated = writer.last_row["test_accuracy"]
         rows, server = self._population.settle(alone, federated)
-        ledger.manifest[KIND]["server"] = server
+        writer.manifest[KIND]["server"] = server
         self._write(job, rows)
 
         def mean(column: str) -> float:

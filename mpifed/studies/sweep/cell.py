@@ -11,15 +11,15 @@ from mpifed.cluster.world import World
 from mpifed.core import user_code
 from mpifed.core.errors import FAILURES, InputError, SharedError, foreign_traceback, one_line
 from mpifed.core.settings import Settings
-from mpifed.engine.session import forget_models
+from mpifed.engine.keras.session import forget_models
 from mpifed.results import folder as names
 from mpifed.results import provenance
 from mpifed.results import sweep as stored
 from mpifed.results.files import write_text
-from mpifed.runtime import setup
-from mpifed.runtime.console import Console, scores_text
-from mpifed.runtime.federate import TrainingRank
-from mpifed.runtime.job import Job
+from mpifed.runtime.common.job import Job
+from mpifed.runtime.records.console import Console, scores_text
+from mpifed.runtime.run import TrainingRank
+from mpifed.runtime.setup import prepare as setup
 
 
 class CellRank(TrainingRank):
@@ -60,7 +60,7 @@ class CellRank(TrainingRank):
                 self._keep(failure)
 
     def last_scores(self) -> str:
-        row = self._ledger.last_row if self._ledger else {}
+        row = self._writer.last_row if self._writer else {}
         return f"round {row.get('round', 0):.0f}  {scores_text(row)}"
 
     def prepare(self, requested: Settings, stack: ExitStack) -> Job:

@@ -18,14 +18,15 @@ from mpifed.core.layout import Layout
 from mpifed.core.scores import VALIDATION
 from mpifed.core.settings import FIELDS, Settings, plain
 from mpifed.core.specs import Spec
-from mpifed.engine.optimizers import make_optimizer
+from mpifed.engine.keras.optimizers import make_optimizer
 from mpifed.methods.algorithms.base import overrides
 from mpifed.results import folder as names
 from mpifed.results import provenance, weight_files
-from mpifed.runtime import preflight, setup, start_weights
-from mpifed.runtime.columns import score_columns
-from mpifed.runtime.method import make_method
-from mpifed.runtime.training import Training
+from mpifed.runtime.common.method import make_method
+from mpifed.runtime.records.columns import score_columns
+from mpifed.runtime.setup import initial_weights, preflight
+from mpifed.runtime.setup import prepare as setup
+from mpifed.runtime.setup.resolve import ResolvedRun
 from mpifed.studies.sweep.axes import INCIDENTAL
 from mpifed.studies.sweep.grid import Cell, Grid
 
@@ -69,9 +70,9 @@ class ModelChecker:
             key = repr([data.store.fingerprint, *(getattr(settings, key) for key in _SHAPING)])
             if key not in self._layouts:
                 trainer = setup.make_trainer(settings, strategy.algorithm, data, self._place, 1)
-                file = start_weights.own_weights_file(settings)
+                file = initial_weights.own_weights_file(settings)
                 stored = weight_files.read_weights(file)[0] if file else None
-                self._layouts[key] = start_weights.share(World(), 0, trainer, stored).layout
+                self._layouts[key] = initial_weights.share(World(), 0, trainer, stored).layout
             make_optimizer(settings.optimizer, settings.lr)
             make_method(settings, strategy, self._layouts[key])
 
@@ -90,7 +91,7 @@ def score_to_choose_by(grid: Grid, checked: list[Checked]) -> str | None:
 
 
 @contextmanager
-def _checking(cell: Cell) -> Iterator[tuple[Settings, Training]]:
+def _checking(cell: Cell) -> Iterator[tuple[Settings, ResolvedRun]]:
     with naming(f"in the cell {cell}"), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the run itself notes them
         user_code.forget()
@@ -98,7 +99,7 @@ def _checking(cell: Cell) -> Iterator[tuple[Settings, Training]]:
         yield requested, preflight.training_on(requested, ranks=1)
 
 
-def _validation_scores(training: Training) -> list[str]:
+def _validation_scores(training: ResolvedRun) -> list[str]:
     settings, regresses = training.settings, training.data.train.head.task == "regression"
     scores = [
         column

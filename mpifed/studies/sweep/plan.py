@@ -13,8 +13,8 @@ from mpifed.cluster.placement import Place
 from mpifed.cluster.world import World
 from mpifed.core.errors import InputError
 from mpifed.core.settings import SEEDS, Settings
-from mpifed.engine.startup import set_environment
-from mpifed.runtime.console import Console
+from mpifed.engine.tensorflow.startup import set_environment
+from mpifed.runtime.records.console import Console
 from mpifed.studies.sweep import folder as sweep_folder
 from mpifed.studies.sweep import turns
 from mpifed.studies.sweep.checking import (

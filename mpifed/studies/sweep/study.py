@@ -10,8 +10,8 @@ from mpifed.cluster.watchdog import Watchdog
 from mpifed.cluster.world import World
 from mpifed.core.settings import Settings, seconds_of
 from mpifed.results import sweep as stored
-from mpifed.runtime.guard import GuardedRank
-from mpifed.runtime.orders import Finish
+from mpifed.runtime.common.messages import Finish
+from mpifed.runtime.failures import GuardedRank
 from mpifed.studies.sweep import folder as sweep_folder
 from mpifed.studies.sweep import turns
 from mpifed.studies.sweep.cell import CellRank

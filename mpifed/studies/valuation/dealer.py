@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from mpifed.core.errors import Abandoned, RunError
-from mpifed.runtime.job import Job
-from mpifed.runtime.stopwatch import Stopwatch
+from mpifed.runtime.common.job import Job
+from mpifed.runtime.common.stopwatch import Stopwatch
 from mpifed.studies.time_logs import TimeLogs
 from mpifed.studies.valuation import cache
 from mpifed.studies.valuation.estimators import members

@@ -6,12 +6,12 @@ from contextlib import ExitStack, closing
 
 from mpifed.results import folder as names
 from mpifed.results.recorder import Recorder
-from mpifed.runtime.console import Console
-from mpifed.runtime.job import Job
-from mpifed.runtime.ledger import Ledger
-from mpifed.runtime.member import Member
-from mpifed.runtime.orders import Finish
-from mpifed.runtime.server import Server
+from mpifed.runtime.collectives import Collectives
+from mpifed.runtime.common.job import Job
+from mpifed.runtime.common.messages import Finish
+from mpifed.runtime.records.console import Console
+from mpifed.runtime.records.writer import RunWriter
+from mpifed.runtime.server.loop import Server
 from mpifed.studies.valuation.request import INNER_RUN
 
 
@@ -20,8 +20,8 @@ class InnerRun:
         settings = dataclasses.replace(job.settings, save_updates=True, save_weights=True)
         self.folder = job.folder / INNER_RUN
         self._job = dataclasses.replace(job, settings=settings, folder=self.folder)
-        self.ledger: Ledger | None = None  # on rank 0, while it runs
-        self.member: Member | None = None
+        self.writer: RunWriter | None = None  # on rank 0, while it runs
+        self.collectives: Collectives | None = None
 
     def run(self, stopping: threading.Event, console: Console, stack: ExitStack) -> Finish:
         job, world = self._job, self._job.world
@@ -29,17 +29,17 @@ class InnerRun:
             return Finish("finished")
         if world.rank == 0:
             self.folder.mkdir(exist_ok=True)
-            self.ledger = Ledger(job, job.settings, command="", kind="train")
+            self.writer = RunWriter(job, job.settings, command="", kind="train")
         world.barrier()  # a resume rewinds the logs before any rank adds to them
         recorder = Recorder(self.folder, world.rank, job.rounds_done, job.settings.local_baseline)
         # Closing it would also close the trainer, which the valuation still needs.
-        self.member = stack.enter_context(closing(Member(job, stopping, recorder)))
+        self.collectives = stack.enter_context(closing(Collectives(job, stopping, recorder)))
         with closing(recorder):
-            if self.ledger:
-                finish = Server(job, self.member, self.ledger, console).run(lambda: None)
+            if self.writer:
+                finish = Server(job, self.collectives, self.writer, console).run(lambda: None)
             else:
-                finish = self.member.follow()
-        self.ledger = self.member = None
+                finish = self.collectives.follow()
+        self.writer = self.collectives = None
         world.barrier()  # the folder is complete when any rank returns
         return finish
 

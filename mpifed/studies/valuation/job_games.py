@@ -6,27 +6,27 @@ from collections.abc import Iterator
 import numpy as np
 
 from mpifed.core.errors import RunError
+from mpifed.data.batches import step_counts
 from mpifed.results import checkpoints, weight_files
 from mpifed.results import folder as names
 from mpifed.results.checkpoints import Checkpoint
-from mpifed.runtime.batches import step_counts
-from mpifed.runtime.job import Job
-from mpifed.runtime.rehearsal import Rehearsal
+from mpifed.runtime.common.job import Job
 from mpifed.studies.valuation.estimators import everyone, members
 from mpifed.studies.valuation.games import Game, round_game, run_game
 from mpifed.studies.valuation.methods import Method
 from mpifed.studies.valuation.replay import History, Replay
+from mpifed.studies.valuation.retraining import Retraining
 
 # Kept with everyone's weights, which any rank may have trained, in any start of the job.
 _DIVERGED = "valuation:diverged"
 
 
 def games_of(
-    job: Job, method: Method, history: History | None, rehearsal: Rehearsal
+    job: Job, method: Method, history: History | None, retraining: Retraining
 ) -> Iterator[Game]:
     layout = job.start.layout
     if not history:
-        yield _retraining_game(job, rehearsal)
+        yield _retraining_game(job, retraining)
         return
     rounds = (each for each in Replay(job, history).rounds() if len(each.updates.clients))
     if method.plays == "rounds":
@@ -46,11 +46,11 @@ def retraining_notes(job: Job) -> list[str]:
     return [note] if count else []
 
 
-def _retraining_game(job: Job, rehearsal: Rehearsal) -> Game:
+def _retraining_game(job: Job, retraining: Retraining) -> Game:
     clients, settings = np.flatnonzero(job.data.sizes), job.settings
 
     def model(coalition: int) -> np.ndarray:
-        flat, is_ruined, diverged = rehearsal.train(clients[members(coalition)].tolist())
+        flat, is_ruined, diverged = retraining.train(clients[members(coalition)].tolist())
         if coalition == everyone(len(clients)):
             if is_ruined and not job.contest.attack:
                 raise RunError(

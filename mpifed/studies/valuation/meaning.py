@@ -7,7 +7,7 @@ import numpy as np
 
 from mpifed.core.errors import InputError
 from mpifed.methods.algorithms.base import has_own_client_update, has_own_round, overrides
-from mpifed.runtime.training import Training
+from mpifed.runtime.setup.resolve import ResolvedRun
 from mpifed.studies.valuation.methods import Method
 
 
@@ -19,7 +19,7 @@ def check_not_private(settings: Mapping[str, Any]) -> None:
         )
 
 
-def objection(training: Training, method: Method) -> str | None:
+def objection(training: ResolvedRun, method: Method) -> str | None:
     name, algorithm = training.settings.algorithm.name, training.strategy.algorithm
     if has_own_round(algorithm):
         return f"{name} has no rounds in which a cohort starts from one model."
@@ -34,7 +34,7 @@ def objection(training: Training, method: Method) -> str | None:
     return _against_updates(training)
 
 
-def _against_retraining(training: Training) -> str | None:
+def _against_retraining(training: ResolvedRun) -> str | None:
     settings, rule = training.settings, training.contest.rule
     is_partial = training.cohort_size < np.count_nonzero(training.data.sizes)
     if is_partial or settings.client_dropout or not settings.sampler.is_built_in:
@@ -56,7 +56,7 @@ def _against_retraining(training: Training) -> str | None:
     return None
 
 
-def _against_updates(training: Training) -> str | None:
+def _against_updates(training: ResolvedRun) -> str | None:
     settings, algorithm = training.settings, training.strategy.algorithm
     if has_own_client_update(algorithm) and overrides(algorithm, "server_update"):
         return f"the step of {settings.algorithm.name} needs more than the saved updates."

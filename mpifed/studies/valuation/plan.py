@@ -11,7 +11,7 @@ import numpy as np
 from mpifed.cluster.resources import free_memory
 from mpifed.core.errors import InputError
 from mpifed.core.specs import Spec
-from mpifed.runtime.training import Training
+from mpifed.runtime.setup.resolve import ResolvedRun
 from mpifed.studies.valuation.meaning import objection
 from mpifed.studies.valuation.methods import METHODS, Method
 from mpifed.studies.valuation.replay import History
@@ -44,7 +44,7 @@ class Cost:
 
 @dataclass(frozen=True)
 class Plan:
-    training: Training
+    training: ResolvedRun
     history: History | None = None  # of a run that is there already
 
     def cost(self, method: Method) -> Cost:

@@ -15,10 +15,11 @@ from mpifed.data.federation import Federation
 from mpifed.methods import metrics
 from mpifed.results import folder as names
 from mpifed.results import lock, weight_files
-from mpifed.runtime import preflight, resume, setup
-from mpifed.runtime.console import Console
-from mpifed.runtime.job import Job
-from mpifed.runtime.new_folder import new_folder
+from mpifed.runtime.common.job import Job
+from mpifed.runtime.records.console import Console
+from mpifed.runtime.setup import preflight, resume
+from mpifed.runtime.setup import prepare as setup
+from mpifed.runtime.setup.new_folder import new_folder
 from mpifed.studies.valuation import cache
 from mpifed.studies.valuation.estimators import everyone
 from mpifed.studies.valuation.methods import METHODS, Method

@@ -12,11 +12,11 @@ from mpifed.results import folder as names
 from mpifed.results import provenance, weight_files
 from mpifed.results.files import csv_text, write_text
 from mpifed.results.reader import StoredRun
-from mpifed.runtime.manifest import first_manifest, write_inputs
-from mpifed.runtime.rehearsal import clear_scratch
+from mpifed.runtime.records.manifest import first_manifest, write_inputs
 from mpifed.studies.valuation.appraisal import Appraisal
 from mpifed.studies.valuation.preparation import Valuation
 from mpifed.studies.valuation.request import KIND
+from mpifed.studies.valuation.retraining import clear_scratch
 
 ROUND_VALUES = "round_values.csv"
 CHART = "values.png"

@@ -14,8 +14,8 @@ from mpifed.methods.views import Mean, State
 from mpifed.results import folder as names
 from mpifed.results import weight_files
 from mpifed.results.reader import StoredRun
-from mpifed.runtime.client_states import as_arrays
-from mpifed.runtime.job import Job
+from mpifed.runtime.common.client_state import as_arrays
+from mpifed.runtime.common.job import Job
 from mpifed.studies.valuation.games import Round, Updates
 
 _DRIFT = 1e-3  # of the way moved; the run added the same updates in another order

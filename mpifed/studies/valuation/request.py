@@ -14,8 +14,9 @@ from mpifed.core.specs import Spec, Specs
 from mpifed.methods import metrics
 from mpifed.results import folder as names
 from mpifed.results import provenance
-from mpifed.runtime import resume, setup
-from mpifed.runtime.components import checked
+from mpifed.runtime.setup import prepare as setup
+from mpifed.runtime.setup import resume
+from mpifed.runtime.setup.components import checked
 from mpifed.studies.valuation.meaning import check_not_private
 from mpifed.studies.valuation.methods import METHODS
 from mpifed.studies.valuation.options import DEFAULTS, OWN, RECORD_FLAGS, Options, default_utility

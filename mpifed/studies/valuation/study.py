@@ -19,9 +19,8 @@ from mpifed.core.scores import merit
 from mpifed.core.settings import seconds_of
 from mpifed.results import folder as names
 from mpifed.results import weight_files
-from mpifed.runtime.guard import GuardedRank
-from mpifed.runtime.orders import Finish
-from mpifed.runtime.rehearsal import Rehearsal
+from mpifed.runtime.common.messages import Finish
+from mpifed.runtime.failures import GuardedRank
 from mpifed.studies.valuation import preparation
 from mpifed.studies.valuation.appraisal import Appraisal, Played
 from mpifed.studies.valuation.dealer import Dealer
@@ -32,6 +31,7 @@ from mpifed.studies.valuation.preparation import Valuation
 from mpifed.studies.valuation.records import Records
 from mpifed.studies.valuation.replay import History, Replay
 from mpifed.studies.valuation.request import understand
+from mpifed.studies.valuation.retraining import Retraining
 
 
 def check(given: Mapping[str, Any], ranks: int) -> None:
@@ -83,15 +83,15 @@ class ValuationRank(GuardedRank):
         return Finish("finished")
 
     def save_stopped(self) -> None:
-        if ledger := self._inner and self._inner.ledger:
-            ledger.save("stopped")
+        if writer := self._inner and self._inner.writer:
+            writer.save("stopped")
         if self._records:
             self._records.mark("stopped")
 
     def save_failed(self, error: str) -> None:
         self._bar.close()
-        if ledger := self._inner and self._inner.ledger:
-            ledger.fail(error)
+        if writer := self._inner and self._inner.writer:
+            writer.fail(error)
         if self._records:
             with suppress(OSError):
                 self._records.mark("failed", error)
@@ -99,13 +99,13 @@ class ValuationRank(GuardedRank):
             super().save_failed(error)
 
     def whereabouts(self) -> str:
-        if member := self._inner and self._inner.member:
-            return f"in round {member.round}"
+        if collectives := self._inner and self._inner.collectives:
+            return f"in round {collectives.round}"
         return self._dealer.task if self._dealer else super().whereabouts()
 
     def has_advanced(self) -> bool:
-        if ledger := self._inner and self._inner.ledger:
-            return ledger.rounds_done > self._began_after
+        if writer := self._inner and self._inner.writer:
+            return writer.rounds_done > self._began_after
         return bool(self._dealer and self._dealer.computed)
 
     def _train(self, valuation: Valuation, watchdog: Watchdog, stack: ExitStack) -> History:
@@ -135,20 +135,20 @@ class ValuationRank(GuardedRank):
         self, valuation: Valuation, history: History | None, watchdog: Watchdog, stack: ExitStack
     ) -> Appraisal:
         job, method, utility = valuation.job, valuation.method, valuation.utility
-        rehearsal = stack.enter_context(closing(Rehearsal(job, watchdog.stopping)))
+        retraining = stack.enter_context(closing(Retraining(job, watchdog.stopping)))
         appraisal = Appraisal(method, len(job.data.sizes), job.settings.seed)
         if history and job.world.rank == 0:
             final = weight_files.read_weights(history.folder / names.CHECKPOINT)
             weight_files.write_weights(job.folder / names.CHECKPOINT, *final)
 
         def score(flat: np.ndarray) -> float:
-            return merit(utility, rehearsal.test(flat)[utility])
+            return merit(utility, retraining.test(flat)[utility])
 
         with self._bar:
             advance = self._show_progress(valuation, history)
             dealer = self._dealer = Dealer(job, score, valuation.known, watchdog.stopping, advance)
             stack.callback(dealer.close)
-            for game in games_of(job, method, history, rehearsal):
+            for game in games_of(job, method, history, retraining):
                 try:
                     played = appraisal.play(game, partial(dealer.worth, game))
                 finally:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from mpifed.cluster.world import World
-from mpifed.runtime.stopwatch import Stopwatch
+from mpifed.runtime.common.stopwatch import Stopwatch
 from mpifed.studies.vertical.layout import Party
 
 Link = tuple[Party, Party]  # from, to

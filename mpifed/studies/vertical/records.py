@@ -16,8 +16,13 @@ from mpifed.results import checkpoints, provenance, recorder
 from mpifed.results import folder as names
 from mpifed.results.checkpoints import Checkpoint
 from mpifed.results.files import Table, csv_text, whole_lines, write_text
-from mpifed.runtime.chore import Chore
-from mpifed.runtime.manifest import common_manifest, describe_data, describe_ranks, write_encoder
+from mpifed.runtime.records.manifest import (
+    common_manifest,
+    describe_data,
+    describe_ranks,
+    write_encoder,
+)
+from mpifed.runtime.records.throttle import Throttle
 from mpifed.studies.vertical.coefficients import coefficient_rows
 from mpifed.studies.vertical.descent import TALLIES
 from mpifed.studies.vertical.layout import Party
@@ -49,7 +54,7 @@ class Records:
         columns = ["round", "lr", *scores, "seconds", "eval_seconds", *TALLIES]
         self._rounds = Table(folder / names.ROUNDS, columns)
         self._rounds.append([])
-        self._checkpoint = Chore(self._write, _CHECKPOINT_SECONDS, share=0.01)
+        self._checkpoint = Throttle(self._write, _CHECKPOINT_SECONDS, share=0.01)
         self._checkpoint.do()
 
     def objectives(self) -> dict[int, float]:

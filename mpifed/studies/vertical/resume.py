@@ -12,7 +12,7 @@ from mpifed.core.settings import parse_values
 from mpifed.core.specs import Spec
 from mpifed.results import checkpoints
 from mpifed.results.folder import read_manifest
-from mpifed.runtime.resume import command_digest, copy_if_lost, find_run, stored_otherwise
+from mpifed.runtime.setup.resume import command_digest, copy_if_lost, find_run, stored_otherwise
 from mpifed.studies.vertical.settings import FIELDS, VerticalSettings, as_plain
 
 

@@ -25,7 +25,7 @@ from mpifed.data.store import Store
 from mpifed.data.tables.names import listing
 from mpifed.results import folder as names
 from mpifed.results import lock
-from mpifed.runtime.console import Console
+from mpifed.runtime.records.console import Console
 from mpifed.studies.vertical import hosting, layout, resume, step
 from mpifed.studies.vertical.central import Central
 from mpifed.studies.vertical.layout import Party, Silo

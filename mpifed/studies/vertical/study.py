@@ -14,10 +14,10 @@ from mpifed.cluster import resources
 from mpifed.cluster.watchdog import Watchdog
 from mpifed.cluster.world import World
 from mpifed.core.settings import seconds_of
-from mpifed.runtime.guard import GuardedRank
-from mpifed.runtime.new_folder import new_folder
-from mpifed.runtime.orders import Finish
-from mpifed.runtime.stopwatch import Stopwatch
+from mpifed.runtime.common.messages import Finish
+from mpifed.runtime.common.stopwatch import Stopwatch
+from mpifed.runtime.failures import GuardedRank
+from mpifed.runtime.setup.new_folder import new_folder
 from mpifed.studies.time_logs import TimeLogs
 from mpifed.studies.vertical import resume, setup
 from mpifed.studies.vertical.descent import Descent, step_of

@@ -1,0 +1,149 @@
+"""Getting a Keras model from a spec, and describing its weights."""
+
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+from mpifed.core.errors import InputError
+from mpifed.core.layout import Kind, Layout, Tensor
+from mpifed.core.protocols import Problem
+from mpifed.core.specs import Spec
+from mpifed.core.trees import map_tree
+from mpifed.core.user_code import blame
+from mpifed.engine.keras.zoo import MODELS
+
+
+def build_model(spec: Spec, problem: Problem) -> keras.Model:
+    """A new model, unless it is the user's object and cannot be copied faithfully."""
+    input_shape = map_tree(lambda array: array.shape[1:], problem.sample.x)
+    num_classes = map_tree(lambda head: head.size, problem.heads)
+    with blame(f"the model {spec}"):
+        if isinstance(spec.target, keras.Model):
+            model = _copy(spec.target) if _is_plain(spec.target) else spec.target
+        elif not spec.file and spec.name.endswith(".keras"):
+            model = load_model(Path(spec.name))
+        else:
+            model = MODELS.make(spec)(input_shape, num_classes)
+    if not isinstance(model, keras.Model):
+        raise InputError(f"{spec} must return a Keras model, not {type(model).__name__}.")
+    if type(model).train_step is not keras.Model.train_step:
+        raise InputError(
+            f"{spec} overrides train_step, which mpifed's compiled loop cannot run. "
+            "Put the custom loss in compute_loss."
+        )
+    return model
+
+
+def load_model(
+    path: Path, custom_objects: dict[str, Any] | None = None, trust_code: bool = False
+) -> keras.Model:
+    """In safe mode, Keras refuses a file that carries code."""
+    return keras.models.load_model(path, custom_objects, safe_mode=not trust_code)
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed all that a builder may draw from, and leave the caller's own streams as they were."""
+    states = random.getstate(), np.random.get_state()
+    keras.utils.set_random_seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+
+
+@contextmanager
+def computing_in(policy: str | None) -> Iterator[None]:
+    """Layers that are made meanwhile get this dtype policy."""
+    before = keras.config.dtype_policy()
+    keras.config.set_dtype_policy(policy or before)
+    try:
+        yield
+    finally:
+        keras.config.set_dtype_policy(before)
+
+
+def all_layers(model: keras.Model) -> Iterator[keras.Layer]:
+    """The model and every layer inside it, at any depth."""
+    return iter(model._flatten_layers())
+
+
+def computes_in_half(model: keras.Model) -> bool:
+    return any(
+        "16" in layer.compute_dtype for layer in all_layers(model) if layer._trainable_variables
+    )
+
+
+def loss_weights(model: keras.Model) -> Any:
+    """Not through get_compile_config, which fails on an optimiser or metric without a config."""
+    return model._compile_config.config.get("loss_weights")
+
+
+def layout_of(model: keras.Model) -> Layout:
+    trainable = {id(weight) for weight in model.trainable_weights}
+    # Keras calls both statistics and frozen weights non-trainable; their layer tells them apart.
+    statistics = {
+        id(weight)
+        for layer in all_layers(model)
+        if layer.trainable
+        for weight in layer._non_trainable_variables
+        if "float" in weight.dtype
+    }
+
+    def kind(weight: keras.Variable) -> Kind:
+        if id(weight) in trainable:
+            return "trainable"
+        return "statistic" if id(weight) in statistics else "frozen"
+
+    # Inner layers come later, so each weight ends up with the layer that made it.
+    owners = {id(weight): layer for layer in all_layers(model) for weight in layer.weights}
+    numbers: dict[int, int] = {}
+
+    def describe(weight: keras.Variable) -> Tensor:
+        owner, dtype = owners[id(weight)], "float32" if "float" in weight.dtype else weight.dtype
+        stock = next(c for c in type(owner).__mro__ if c.__module__.startswith("keras."))
+        number = numbers.setdefault(id(owner), len(numbers))
+        return Tensor(weight.path, tuple(weight.shape), kind(weight), dtype, number, stock.__name__)
+
+    return Layout(tuple(map(describe, model.weights)))
+
+
+def set_weights(model: keras.Model, arrays: Sequence[np.ndarray]) -> None:
+    model.set_weights(arrays)
+    for layer in all_layers(model):
+        if isinstance(layer, keras.layers.Normalization) and layer.weights:
+            layer.finalize_state()  # it computes with copies of its weights
+
+
+def load_weights_file(model: keras.Model, path: Path) -> None:
+    """Load a file that Keras saved, or an .npz of the arrays in order."""
+    with blame(f"loading the weights in {path}"):
+        if path.suffix == ".npz":
+            with np.load(path, allow_pickle=False) as arrays:
+                set_weights(model, list(arrays.values()))
+        else:
+            model.load_weights(path)
+
+
+def _is_plain(model: keras.Model) -> bool:
+    """Whether it is made of Keras' own classes, whose configs are known to say everything."""
+    return model.built and all(
+        type(layer).__module__.startswith("keras.") and not isinstance(layer, keras.layers.Lambda)
+        for layer in all_layers(model)
+    )
+
+
+def _copy(model: keras.Model) -> keras.Model:
+    copy = keras.models.clone_model(model)
+    set_weights(copy, model.get_weights())
+    for theirs, ours in zip(model.weights, copy.weights, strict=True):
+        ours.trainable = theirs.trainable
+    if getattr(model, "loss", None) is not None:
+        copy.compile("sgd", model.loss, loss_weights(model))
+    return copy

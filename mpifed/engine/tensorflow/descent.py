@@ -1,0 +1,102 @@
+"""One step of descent inside the compiled loop: gradient, an algorithm's terms, the optimiser."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from mpifed.core.protocols import GradientRule
+from mpifed.engine.keras.objective import Measured
+
+_NOT_EXTRAS = ("name", "learning_rate", "ema_momentum")
+
+
+class Descent:
+    def __init__(
+        self,
+        optimizer: Any,
+        trainable: Sequence[keras.Variable],
+        statistics: Sequence[keras.Variable],
+        rule: GradientRule | None,
+    ) -> None:
+        self._optimizer, self._rule = optimizer, rule
+        self._trainable, self._statistics = list(trainable), statistics
+        self._is_plain_sgd = is_plain_sgd(optimizer, trainable)
+        if not self._is_plain_sgd:
+            optimizer.build(self._trainable)
+        self.variables = [] if self._is_plain_sgd else optimizer.variables
+
+    def set_rate(self, lr: tf.Tensor) -> None:
+        if not self._is_plain_sgd:
+            self._optimizer.learning_rate.assign(lr)
+
+    def step(
+        self, measure: Callable[[], Measured], lr: tf.Tensor, terms: Mapping[str, Any]
+    ) -> tf.Tensor:
+        """Descend along g + mu·(w − anchor) + offset, as far as `terms` has those."""
+        gradients, scores = self._by_rule(measure) if self._rule else self._gradients(measure)
+        scaled = self._optimizer.scale_loss  # the optimiser divides the whole gradient by its scale
+        for index, variable in enumerate(self._trainable if terms else ()):
+            gradient = _dense(gradients[index], variable)
+            if "anchor" in terms:
+                gradient += scaled(terms["mu"] * (variable.value - terms["anchor"][index]))
+            if "offset" in terms:
+                gradient += scaled(terms["offset"][index])
+            gradients[index] = gradient
+        pairs = [(g, v) for g, v in zip(gradients, self._trainable, strict=True) if g is not None]
+        if not pairs:
+            raise ValueError("its loss has no gradient for any trainable weight")
+        if self._is_plain_sgd:
+            _descend(pairs, lr)
+        else:
+            self._optimizer.apply_gradients(pairs)
+        return scores
+
+    def _gradients(self, measure: Callable[[], Measured]) -> tuple[list[Any], tf.Tensor]:
+        with tf.GradientTape() as recording:
+            loss, scores, _ = measure()
+            loss = self._optimizer.scale_loss(loss)
+        return recording.gradient(loss, [variable.value for variable in self._trainable]), scores
+
+    def _by_rule(self, measure: Callable[[], Measured]) -> tuple[list[Any], tf.Tensor]:
+        """The rule's first look at the batch gives the scores and moves the statistics."""
+        assert self._rule is not None
+        weights = tuple(tf.identity(variable.value) for variable in self._trainable)
+        scale = self._optimizer.scale_loss(1.0)  # the rule sees true gradients
+        all_scores: list[tf.Tensor] = []
+
+        def gradient_at(point: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+            to_restore = [(v, tf.identity(v.value)) for v in self._statistics] if all_scores else []
+            if point is not weights:
+                to_restore += zip(self._trainable, weights, strict=True)
+                for variable, value in zip(self._trainable, point, strict=True):
+                    variable.value.assign(value)
+            gradients, scores = self._gradients(measure)
+            for variable, value in to_restore:
+                variable.value.assign(value)
+            all_scores.append(scores)
+            return [gradient / scale for gradient in map(_dense, gradients, self._trainable)]
+
+        return [gradient * scale for gradient in self._rule(weights, gradient_at)], all_scores[0]
+
+
+def _dense(gradient: Any, variable: keras.Variable) -> tf.Tensor:
+    return tf.zeros(variable.shape) if gradient is None else tf.convert_to_tensor(gradient)
+
+
+def is_plain_sgd(optimizer: Any, trainable: Sequence[keras.Variable]) -> bool:
+    if type(optimizer) is not keras.optimizers.SGD:
+        return False
+    extras = any(value for key, value in optimizer.get_config().items() if key not in _NOT_EXTRAS)
+    return not extras and all(v.constraint is None and v.dtype == "float32" for v in trainable)
+
+
+def _descend(pairs: Sequence[tuple[Any, keras.Variable]], lr: tf.Tensor) -> None:
+    """One fused operation a tensor, where Keras' SGD takes two and a temporary."""
+    gradients = [tf.convert_to_tensor(gradient) for gradient, _ in pairs]
+    # A variable that the backward pass still reads would be copied before its update.
+    with tf.control_dependencies(gradients):
+        for gradient, (_, variable) in zip(gradients, pairs, strict=True):
+            handle = variable.value.handle
+            tf.raw_ops.ResourceApplyGradientDescent(var=handle, alpha=lr, delta=gradient)

@@ -1,0 +1,252 @@
+"""A replica: one copy of the model and its optimiser, with the local loop compiled around them."""
+
+import functools
+import threading
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from mpifed.core.layout import Layout
+from mpifed.core.trees import Tree, map_tree
+from mpifed.engine.config import TrainerConfig
+from mpifed.engine.keras.objective import Measured, Objective
+from mpifed.engine.tensorflow.descent import Descent
+from mpifed.engine.tensorflow.randomness import RandomState, unkeyed_draws
+from mpifed.engine.tensorflow.step_buffer import BufferFormat, StepBuffer
+
+_tracing = threading.Lock()  # tracing reroutes TensorFlow's random functions for all threads
+
+
+class Replica:
+    """Each client starts by overwriting every variable, so nothing of the one before is left."""
+
+    def __init__(
+        self,
+        objective: Objective,
+        optimizer: Any,
+        config: TrainerConfig,
+        layout: Layout,
+        tape: BufferFormat,
+    ) -> None:
+        self._objective, self._layout = objective, layout
+        self._format, self._sample = tape, config.problem.sample
+        weights = objective.model.weights
+        self._shared = [weights[index] for index in layout.slices]
+        self._sizes = [place.stop - place.start for place in layout.slices.values()]
+        self._trainables = len(layout.indices("trainable"))
+        self.device = self._shared[0].value.device
+        self._random = RandomState(objective.model)
+        cut = self._trainables
+        self._descent = Descent(optimizer, self._shared[:cut], self._shared[cut:], config.rule)
+        scratch = [w for w in weights if "float" not in w.dtype] + self._descent.variables
+        self._fresh = [(variable, _initial_value(variable)) for variable in scratch]
+        self._moment_forms = [tf.TensorSpec(variable.shape, variable.dtype) for variable in scratch]
+        self._steppers: dict[tuple[bool, frozenset[str]], Any] = {}
+        self._loops: dict[frozenset[str], Any] = {}
+
+        if draws := unkeyed_draws(self.loop({})):
+            warnings.warn(
+                f"the model draws from TensorFlow's global random state ({', '.join(draws)}), so "
+                "this run cannot be repeated bit for bit. Draw with keras.random instead.",
+                stacklevel=1,
+            )
+
+    @functools.cached_property
+    def test(self) -> Any:
+        return self._trace(self._test, tf.TensorSpec([self._layout.size]), *self._rows(None))
+
+    def loop(self, terms: Mapping[str, tf.Tensor]) -> Any:
+        """`_play`, traced once for each set of terms, so that absent ones cost nothing."""
+        if (key := frozenset(terms)) not in self._loops:
+            steps, padded = self._format.steps, self._format.padded
+            flat, ints = tf.TensorSpec([self._layout.size]), tf.TensorSpec([steps + 1], tf.int32)
+            tape = StepBuffer(
+                *self._rows(steps * self._format.batch_size if padded else None),
+                row_bounds=ints,
+                step_bounds=ints,
+                seeds=ints,
+                shares=tf.TensorSpec([steps + 1]),
+                clients=tf.TensorSpec([], tf.int32),
+                continues=tf.TensorSpec([], tf.bool),
+            )
+            limits, lr = tf.TensorSpec([len(self._sizes)]), tf.TensorSpec([])
+            forms = {name: tf.TensorSpec(term.shape) for name, term in terms.items()}
+            self._loops[key] = self._trace(
+                self._play, flat, flat, limits, lr, forms, tape, xla=padded
+            )
+        return self._loops[key]
+
+    def stepper(self, training: bool, terms: Mapping[str, tf.Tensor]) -> Any:
+        """`_single`, traced on first use."""
+        if (key := (training, frozenset(terms))) not in self._steppers:
+            forms = {name: tf.TensorSpec(term.shape) for name, term in terms.items()}
+            flat, number = tf.TensorSpec([self._layout.size]), tf.TensorSpec([])
+            inputs = (
+                flat,
+                self._moment_forms,
+                *self._rows(None),
+                number,
+                number,
+                tf.TensorSpec([], tf.int32),
+            )
+            single = functools.partial(self._single, training)
+            self._steppers[key] = self._trace(single, *inputs, forms)
+        return self._steppers[key]
+
+    @functools.cached_property
+    def resume(self) -> Any:
+        """Set up a client from flat weights, a seed and its optimiser's earlier state."""
+
+        def reset(flat: tf.Tensor, seed: tf.Tensor, moments: Sequence[tf.Tensor]) -> None:
+            self._reset(self._unflatten(flat), seed, moments)
+
+        forms = tf.TensorSpec([self._layout.size]), tf.TensorSpec([], tf.int32), self._moment_forms
+        return self._trace(reset, *forms)
+
+    def moments(self) -> list[np.ndarray]:
+        return [np.asarray(variable.numpy()) for variable, _ in self._fresh]
+
+    def fresh_moments(self) -> list[tf.Tensor]:
+        return [tf.broadcast_to(value, variable.shape) for variable, value in self._fresh]
+
+    def flat_weights(self) -> np.ndarray:
+        """The weights of the client trained last."""
+        return self._flatten([variable.value for variable in self._shared]).numpy()
+
+    def _trace(self, function: Callable[..., Any], *forms: Any, xla: bool = False) -> Any:
+        with _tracing, self._random.keyed():
+            return tf.function(function, autograph=False, jit_compile=xla).get_concrete_function(
+                *forms
+            )
+
+    def _play(
+        self,
+        start: tf.Tensor,
+        total: tf.Tensor,
+        limits: tf.Tensor,
+        lr: tf.Tensor,
+        terms: Mapping[str, tf.Tensor],
+        tape: StepBuffer,
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """Train the tape's clients, and add share × update of each to `total`.
+
+        Also gives a row for each: examples, summed loss, correct, the update's squared norm, the
+        mean over trainable tensors of its mean square, and whether it is sound.
+        """
+        origin = self._unflatten(start)
+        by_tensor = self._by_tensor(terms)
+
+        def train_client(k: tf.Tensor, sums: list[tf.Tensor], rows: tf.Tensor) -> tuple[Any, ...]:
+            tf.cond(tape.continues, lambda: None, lambda: self._reset(origin, tape.seeds[k]))
+            self._descent.set_rate(lr)
+            _, scores = tf.while_loop(
+                lambda step, _: step < tape.step_bounds[k + 1],
+                lambda step, scores: (step + 1, scores + self._step(tape, step, lr, by_tensor)),
+                (tape.step_bounds[k], tf.zeros(3)),
+                parallel_iterations=1,
+            )
+            trained = [tf.cast(variable.value, tf.float32) for variable in self._shared]
+            updates = [after - before for after, before in zip(trained, origin, strict=True)]
+            squares = tf.stack([2 * tf.nn.l2_loss(update) for update in updates])
+            sound = tf.reduce_all(squares <= tf.square(limits))  # false for nan too
+            sums = [
+                tf.where(sound, part + tape.shares[k] * update, part)
+                for part, update in zip(sums, updates, strict=True)
+            ]
+            mean_squares = (squares / self._sizes)[: self._trainables]
+            sizes = [tf.reduce_sum(squares), tf.reduce_mean(mean_squares)]
+            row = tf.concat([scores, [*sizes, tf.cast(sound, tf.float32)]], 0)
+            return k + 1, sums, tf.tensor_scatter_nd_update(rows, [[k]], [row])
+
+        _, sums, rows = tf.while_loop(
+            lambda k, *_: k < tape.clients,
+            train_client,
+            (0, self._unflatten(total), tf.zeros((self._format.steps, 6))),
+            parallel_iterations=1,
+        )
+        return self._flatten(sums), rows
+
+    def _step(
+        self, tape: StepBuffer, step: tf.Tensor, lr: tf.Tensor, terms: Mapping[str, Any]
+    ) -> tf.Tensor:
+        first, stop = tape.row_bounds[step], tape.row_bounds[step + 1]
+        if self._format.padded:  # a short batch repeats its last row, with weight zero
+            rows = first + tf.range(self._format.batch_size)
+            rows, real = tf.minimum(rows, stop - 1), tf.cast(rows < stop, tf.float32)
+        else:
+            rows, real = tf.range(first, stop), None
+        x, y = (map_tree(lambda array: tf.gather(array, rows), part) for part in (tape.x, tape.y))
+        return self._descent.step(
+            lambda: self._objective.measure(x, y, training=True, real=real), lr, terms
+        )
+
+    def _single(
+        self,
+        training: bool,
+        flat: tf.Tensor,
+        moments: Sequence[tf.Tensor],
+        x: Tree,
+        y: Tree,
+        lr: tf.Tensor,
+        sign: tf.Tensor,
+        seed: tf.Tensor,
+        terms: Mapping[str, tf.Tensor],
+    ) -> tuple[tf.Tensor, list[tf.Tensor], tf.Tensor]:
+        """One step on `sign` times the loss. Gives the weights, the moments and the scores."""
+
+        def measure() -> Measured:
+            measured = self._objective.measure(x, y, training=training)
+            return measured._replace(loss=sign * measured.loss)
+
+        self._reset(self._unflatten(flat), seed, moments)
+        self._descent.set_rate(lr)
+        scores = self._descent.step(measure, lr, self._by_tensor(terms))
+        after = [tf.identity(variable.value) for variable, _ in self._fresh]
+        return self._flatten([variable.value for variable in self._shared]), after, scores
+
+    def _by_tensor(self, terms: Mapping[str, tf.Tensor]) -> dict[str, Any]:
+        return {name: t if name == "mu" else self._unflatten(t) for name, t in terms.items()}
+
+    def _test(self, flat: tf.Tensor, x: Tree, y: Tree) -> tuple[tf.Tensor, tf.Tensor]:
+        self._assign(self._unflatten(flat))
+        self._random.reseed(tf.constant(0))
+        measured = self._objective.measure(x, y, training=False)
+        return measured.scores, self._objective.outputs[0].predictions(measured.first_output)
+
+    def _reset(
+        self, origin: Sequence[tf.Tensor], seed: tf.Tensor, moments: Sequence[tf.Tensor] = ()
+    ) -> None:
+        self._assign(origin)
+        self._random.reseed(seed)
+        for (variable, _), value in zip(self._fresh, moments or self.fresh_moments(), strict=True):
+            variable.assign(value)
+
+    def _assign(self, values: Sequence[tf.Tensor]) -> None:
+        for variable, value in zip(self._shared, values, strict=True):
+            variable.value.assign(tf.cast(value, variable.dtype))
+
+    def _rows(self, count: int | None) -> tuple[Tree, Tree]:
+        def form(array: np.ndarray) -> tf.TensorSpec:
+            return tf.TensorSpec((count, *array.shape[1:]), array.dtype)
+
+        return map_tree(form, self._sample.x), map_tree(form, self._sample.y)
+
+    def _unflatten(self, flat: tf.Tensor) -> list[tf.Tensor]:
+        """The tensors of the whole buffer, or of its trainable part."""
+        is_whole = flat.shape[0] == self._layout.size
+        parts = tf.split(flat, self._sizes if is_whole else self._sizes[: self._trainables])
+        return [tf.reshape(p, v.shape) for p, v in zip(parts, self._shared, strict=False)]
+
+    @staticmethod
+    def _flatten(parts: Sequence[tf.Tensor]) -> tf.Tensor:
+        return tf.concat([tf.reshape(tf.cast(part, tf.float32), [-1]) for part in parts], 0)
+
+
+def _initial_value(variable: keras.Variable) -> np.ndarray:
+    """A variable's present value; one number will do for the usual slot of zeros."""
+    value = np.asarray(variable.numpy())
+    return np.asarray(value.flat[0]) if value.size and (value == value.flat[0]).all() else value

@@ -1,0 +1,91 @@
+"""Tapes: the steps of one or more clients, packed for one call of the compiled loop."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from mpifed.core.protocols import Batch, LocalWork
+from mpifed.core.trees import Tree, leaves, map_tree
+
+_MAX_STEPS = 64
+_MAX_BYTES = 32 << 20
+
+
+class StepBuffer(NamedTuple):
+    x: Tree
+    y: Tree
+    row_bounds: np.ndarray  # step s trains on the rows from row_bounds[s] to row_bounds[s + 1]
+    step_bounds: np.ndarray  # and client k takes the steps from step_bounds[k] likewise
+    seeds: np.ndarray
+    shares: np.ndarray
+    clients: np.ndarray  # how many
+    continues: np.ndarray  # whether its client is under way, so that nothing is reset
+
+
+class Stretch(NamedTuple):
+    """A client's steps from `first` up to `stop`."""
+
+    work: LocalWork
+    first: int
+    stop: int
+
+    @property
+    def is_last(self) -> bool:
+        return self.stop == len(self.work.batch_sizes)
+
+
+@dataclass(frozen=True)
+class BufferFormat:
+    """With `padded`, every tape has the same shapes, so that XLA compiles once."""
+
+    batch_size: int
+    steps: int
+    padded: bool
+
+    @classmethod
+    def fitting(cls, sample: Batch, batch_size: int, padded: bool) -> "BufferFormat":
+        row_bytes = sum(array[0].nbytes for array in leaves(sample.x) + leaves(sample.y))
+        steps = min(_MAX_STEPS, max(1, _MAX_BYTES // (row_bytes * batch_size)))
+        return cls(batch_size, steps, padded)
+
+    def cut(self, block: Sequence[LocalWork]) -> Iterator[list[Stretch]]:
+        """Short clients share a tape, and a long one gets several to itself."""
+        shared: list[Stretch] = []
+        for work in block:
+            steps = len(work.batch_sizes)
+            if shared and sum(stretch.stop for stretch in shared) + steps > self.steps:
+                yield shared
+                shared = []
+            if steps <= self.steps:
+                shared.append(Stretch(work, 0, steps))
+                continue
+            for first in range(0, steps, self.steps):
+                yield [Stretch(work, first, min(first + self.steps, steps))]
+        if shared:
+            yield shared
+
+    def pack(self, stretches: Sequence[Stretch], batch: Batch) -> StepBuffer:
+        sizes = np.concatenate([s.work.batch_sizes[s.first : s.stop] for s in stretches])
+
+        def filled(array: np.ndarray) -> np.ndarray:
+            longer = np.empty((self.steps * self.batch_size, *array.shape[1:]), array.dtype)
+            longer[: len(array)] = array  # no step reads past these rows
+            return longer
+
+        def column(values: Sequence[float] | np.ndarray, dtype: type) -> np.ndarray:
+            longer: np.ndarray = np.zeros(self.steps + 1, dtype)
+            longer[: len(values)] = values
+            return longer
+
+        return StepBuffer(
+            x=map_tree(filled, batch.x) if self.padded else batch.x,
+            y=map_tree(filled, batch.y) if self.padded else batch.y,
+            row_bounds=column(np.cumsum([0, *sizes]), np.int32),
+            step_bounds=column(np.cumsum([0, *(s.stop - s.first for s in stretches)]), np.int32),
+            seeds=column([s.work.seed for s in stretches], np.int32),
+            shares=column([s.work.share * s.is_last for s in stretches], np.float32),
+            clients=np.array(len(stretches), np.int32),
+            continues=np.array(stretches[0].first > 0 or bool(stretches[0].work.moments)),
+        )

@@ -1,0 +1,151 @@
+"""Evaluation: the pieces that workers test, and the scores that the server makes of them."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from mpifed.core.errors import InputError
+from mpifed.core.protocols import Batch, Scores
+from mpifed.core.settings import Settings
+from mpifed.core.trees import leaves
+from mpifed.data.federation import Federation
+from mpifed.methods import metrics
+from mpifed.methods.attacks.base import Goal
+from mpifed.runtime.common.adversary import targets_of
+
+MAX_PREDICTION_BYTES = 1 << 30
+_MAX_PIECE_ROWS = 250
+_MAX_PIECE_IMAGES = 100  # a convolution's activations are far larger than its inputs
+_MAX_PIECE_BYTES = 8 << 20
+
+
+class Piece(NamedTuple):
+    split: str
+    client: int | None  # None in the common test set
+    rows: np.ndarray | slice
+
+
+class Tested(NamedTuple):
+    scores: Scores
+    predictions: np.ndarray | None  # only when a metric needs them
+
+
+class ClientScore(NamedTuple):
+    client: int
+    model: str
+    split: str
+    metric: str
+    value: float
+
+
+class Evaluation:
+    """Pieces depend on the data alone, and are pooled in order, so scores ignore the ranks."""
+
+    def __init__(self, settings: Settings, data: Federation, goal: Goal | None) -> None:
+        self._data, self._head, self._goal = data, data.train.head, goal
+        self._metrics = {
+            metrics.name_of(spec): metrics.METRICS.make(spec) for spec in settings.metrics
+        }
+
+        sample = data.problem.sample
+        output_bytes = 4 * leaves(sample.y)[0][0].size * self._head.size
+        row_bytes = output_bytes + sum(array[0].nbytes for array in leaves(sample.x))
+        most = _MAX_PIECE_IMAGES if data.has_pixels() else _MAX_PIECE_ROWS
+        self._piece_rows = min(most, max(1, _MAX_PIECE_BYTES // row_bytes))
+        self.test_pieces = self._cut("test", None, len(data.store.test))
+        self._goal_pieces = self._cut("attack", None, len(goal.rows) if goal else 0)
+        self.pieces = self.test_pieces + self._goal_pieces
+        for split, shards in (("val", data.val_rows()), ("test", data.own_test_rows())):
+            for client, rows in shards.items():
+                self.pieces += self._cut(split, client, rows)
+        for spec in settings.metrics:
+            if not metrics.suits(spec, self._head.task):
+                raise InputError(f"--metrics: {spec} has no meaning for a {self._head.task} task.")
+        pooled_bytes = output_bytes * (len(data.store.test) + len(data.split.val_rows))
+        if self._metrics and pooled_bytes > MAX_PREDICTION_BYTES:
+            raise InputError(
+                f"--metrics would pool {pooled_bytes / 2**30:.1f} GiB of predictions; "
+                "the limit is 1 GiB. Loss and accuracy need none."
+            )
+
+    def batch(self, piece: Piece) -> Batch:
+        if self._goal and piece.split == "attack":
+            return targets_of(self._goal, self._data, piece.rows)
+        return self._data.batch(piece.split, piece.rows)
+
+    def needs_predictions(self, piece: Piece) -> bool:
+        return bool(self._metrics) or piece.split == "attack"
+
+    def pieces_for(self, split: str, client: int) -> list[Piece]:
+        """The common "test" set, the "attack"'s goal, or a client's own "train" or "val" rows."""
+        if split in ("test", "attack"):
+            return self.test_pieces if split == "test" else self._goal_pieces
+        return self._cut(split, client, self._data.split.rows_of(client, held_out=split == "val"))
+
+    def summarise(self, tested: Sequence[Tested]) -> tuple[dict[str, float], list[ClientScore]]:
+        """From the results of all pieces: the columns of rounds.csv, and the scores by client."""
+        pools: dict[tuple[str, int | None], list[tuple[Piece, Tested]]] = defaultdict(list)
+        for piece, result in zip(self.pieces, tested, strict=True):
+            pools[piece.split, piece.client].append((piece, result))
+            if piece.split == "val":
+                pools["val", None].append((piece, result))
+        columns, by_client = {}, []
+        for (split, client), pool in pools.items():
+            for metric, value in self.score(pool).items():
+                if client is None:
+                    columns[metric if split == "attack" else f"{split}_{metric}"] = value
+                else:
+                    by_client.append(ClientScore(client, "global", split, metric, value))
+        return columns, by_client
+
+    def score(self, pool: Sequence[tuple[Piece, Tested]]) -> dict[str, float]:
+        if self._goal and pool[0][0].split == "attack":
+            predicted = np.concatenate([np.asarray(result.predictions) for _, result in pool])
+            return {"attack_success": self._goal.success(predicted)}
+        sums = Scores.pooled(result.scores for _, result in pool)
+        scores = {"loss": sums.loss}
+        if self._head.task != "regression":
+            scores["accuracy"] = sums.accuracy
+        if self._metrics:
+            y, predicted = self._labels_and_predictions(pool)
+            is_sound = len(y) and np.isfinite(predicted).all()
+            for name, metric in self._metrics.items():
+                scores[name] = float(metric(y, predicted)) if is_sound else math.nan
+        return scores
+
+    def _cut(self, split: str, client: int | None, rows: np.ndarray | int) -> list[Piece]:
+        """A number stands for all rows below it, which slices read without a copy."""
+        count, step = rows if isinstance(rows, int) else len(rows), self._piece_rows
+        parts = (slice(first, first + step) for first in range(0, count, step))
+        return [Piece(split, client, p if isinstance(rows, int) else rows[p]) for p in parts]
+
+    def _labels_and_predictions(
+        self, pool: Sequence[tuple[Piece, Tested]]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        y = np.concatenate([leaves(self._data.examples(p.split).y)[0][p.rows] for p, _ in pool])
+        predicted = np.concatenate([np.asarray(result.predictions) for _, result in pool])
+        if self._head.task == "regression":
+            mean, deviation = self._data.store.description.target_scale or (0, 1)
+            both = np.array([y.reshape(predicted.shape), predicted], float) * deviation + mean
+            return both[0], both[1]
+        y = y.astype(np.int32).reshape(-1)
+        predicted = (
+            predicted.reshape(-1) if predicted.size == len(y) else predicted.reshape(len(y), -1)
+        )
+        counts = slice(None) if self._head.padding is None else y != self._head.padding
+        return y[counts], predicted[counts]
+
+
+def spread_over_clients(scores: Sequence[ClientScore]) -> dict[str, float]:
+    """The mean, the mean of the worst tenth, and the deviation, with every client counting once."""
+    columns: dict[str, float] = {}
+    for metric, sign in (("accuracy", 1), ("loss", -1)):
+        values = np.array([score.value for score in scores if score.metric == metric])
+        if len(values := values[~np.isnan(values)]):
+            worst = sign * np.sort(sign * values)[: -(-len(values) // 10)]
+            figures = {"mean": values.mean(), "worst_tenth": worst.mean(), "std": values.std()}
+            columns |= {f"client_{metric}_{name}": float(value) for name, value in figures.items()}
+    return columns

@@ -1,0 +1,89 @@
+"""The method of a run: the parts that the settings name, and how they meet the model."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from mpifed.core.errors import InputError
+from mpifed.core.layout import Layout
+from mpifed.core.settings import Settings
+from mpifed.core.user_code import blame
+from mpifed.methods.algorithms import ALGORITHMS, Algorithm
+from mpifed.methods.algorithms.base import has_own_client_update
+from mpifed.methods.compression import Compressor
+from mpifed.methods.samplers import SAMPLERS, Sampler
+from mpifed.methods.schedules import SCHEDULES
+from mpifed.runtime.setup.privacy_checks import check_statistics
+
+MAX_EDGE_BYTES = 8 << 30  # each rank holds a model and a sum for every edge
+
+
+@dataclass(frozen=True)
+class Strategy:
+    """The parts that need no model. Each is made once, as it may be the user's code."""
+
+    algorithm: Algorithm
+    sampler: Sampler
+    schedule: Callable[[int], float]  # the factor on the rate, after so many rounds
+    compressor: Compressor | None
+
+
+@dataclass(frozen=True)
+class Method(Strategy):
+    weighs_equally: bool
+    keeps_optimizer: bool
+    private: np.ndarray  # the places in the flat buffer that never leave a client
+    shared_weights: np.ndarray | slice  # and the trainable ones that do
+
+    @property
+    def is_personal(self) -> bool:
+        return self.algorithm.has_personal_models or bool(self.private.size)
+
+    @property
+    def treats_clients_alike(self) -> bool:
+        """Whether a block of clients can be trained and added up in one compiled call."""
+        return not (
+            has_own_client_update(self.algorithm) or self.private.size or self.keeps_optimizer
+        )
+
+
+def make_algorithm(settings: Settings) -> Algorithm:
+    algorithm = ALGORITHMS.make(settings.algorithm)
+    if not isinstance(algorithm, Algorithm):
+        raise InputError(f"--algorithm: {settings.algorithm} is no subclass of mpifed.Algorithm.")
+    return algorithm
+
+
+def make_compressor(settings: Settings) -> Compressor | None:
+    return Compressor(settings.compress) if settings.compress else None
+
+
+def make_strategy(
+    settings: Settings, algorithm: Algorithm, compressor: Compressor | None
+) -> Strategy:
+    """The algorithm and the compressor come first, since they bear on the other settings."""
+    sampler, schedule = SAMPLERS.make(settings.sampler), SCHEDULES.make(settings.lr_schedule)
+    return Strategy(algorithm, sampler, schedule, compressor)
+
+
+def make_method(settings: Settings, strategy: Strategy, layout: Layout) -> Method:
+    if settings.edges > 1 and 12 * layout.size * settings.edges > MAX_EDGE_BYTES:
+        raise InputError(f"{settings.edges} edges of this model need more than 8 GiB on each rank.")
+    algorithm, sampler = strategy.algorithm, strategy.sampler
+    weighting = algorithm.weighting or getattr(sampler, "weighting", None)
+    with blame(f"the algorithm {settings.algorithm}"):
+        places = [layout.slices[i] for i in sorted(algorithm.private(layout)) if i in layout.slices]
+    private = np.concatenate([np.arange(0), *(np.arange(p.start, p.stop) for p in places)])
+    cut = layout.count("trainable")
+    if settings.compress and np.count_nonzero(private < cut) == cut:
+        raise InputError(f"{settings.algorithm} keeps every layer private: nothing to --compress.")
+    if settings.privacy:
+        check_statistics(layout, private)
+    return Method(
+        **vars(strategy),
+        weighs_equally=weighting == "equal" or settings.privacy is not None,
+        keeps_optimizer=settings.keep_optimizer,
+        private=private,
+        shared_weights=np.setdiff1d(np.arange(cut), private) if private.size else slice(cut),
+    )

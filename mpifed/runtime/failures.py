@@ -1,0 +1,165 @@
+"""What keeps any job from hanging or being lost: signals, the watchdog, one report of a failure."""
+
+import errno
+import shlex
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+from threadpoolctl import threadpool_limits
+
+from mpifed.cluster import signals, slurm
+from mpifed.cluster.library import HOW_TO_INSTALL
+from mpifed.cluster.placement import keeping_gpu_grant
+from mpifed.cluster.watchdog import Failure, Watchdog
+from mpifed.cluster.world import World
+from mpifed.core.errors import (
+    Abandoned,
+    ClientError,
+    InputError,
+    RunError,
+    Stopped,
+    foreign_traceback,
+    one_line,
+)
+from mpifed.core.settings import Settings, seconds_of
+from mpifed.results import folder as names
+from mpifed.runtime.common.messages import Finish
+from mpifed.runtime.records.console import Console
+
+_FRUITLESS_RESTARTS = 2  # before a job that gets nothing done in its time is given up
+
+
+class GuardedRank:
+    """One rank's side of a job. A subclass writes `take_part`, and sets `folder` once it exists."""
+
+    def __init__(self, world: World, given: Mapping[str, Any]) -> None:
+        self.world, self.given = world, given
+        self.console = Console(speaks=world.rank == 0)
+        self.folder: Path | None = None
+        self.is_command = self._is_requeued = False
+
+    def take_part(self, watchdog: Watchdog, stack: ExitStack) -> Finish:
+        """Do the work. Call `watchdog.begin` after the set-up, and heed `watchdog.stopping`."""
+        raise NotImplementedError
+
+    def save_stopped(self) -> None:
+        """On rank 0, from the watchdog's thread: keep what is done, and mark the folder."""
+        self._mark("stopped", None)
+
+    def save_failed(self, error: str) -> None:
+        """Likewise, but also on another rank if rank 0 is gone."""
+        self._mark("failed", error)
+
+    def whereabouts(self) -> str:
+        """How far this rank has come, such as "in round 3"."""
+        return "while starting"
+
+    def has_advanced(self) -> bool:
+        """Whether this start of the job has got anything done."""
+        return True
+
+    def how_to_go_on(self) -> str:
+        return f"Go on with --resume {shlex.quote(str(self.folder))}"
+
+    def save_on_signal(self) -> None:
+        """On every rank, from the watchdog's thread."""
+        if self.folder and self.world.rank == 0 and not self.has_ended():
+            with suppress(OSError, InputError):  # the main thread meets it again, and reports it
+                self.save_stopped()
+
+    def has_ended(self) -> bool:
+        """From the file: an abort for a frozen rank 0 may wake it up with a SIGTERM."""
+        with suppress(OSError, InputError):
+            if self.folder:
+                return names.read_manifest(self.folder)["status"] in ("finished", "failed")
+        return False
+
+    def run(self, is_command: bool = False) -> Path:
+        """Take part, and return the results folder.
+
+        Bad input raises InputError on all ranks, and a signal Stopped. Any other exception ends
+        the whole job, or becomes a RunError when this process is the whole job. `is_command` says
+        that the process exists for this job alone.
+        """
+        world, timeout = self.world, seconds_of(self.given.get("timeout", Settings.timeout))
+        self.is_command = is_command
+        if world.mpi_version is None:
+            self.console.note(f"no MPI library was found, so this is one process. {HOW_TO_INSTALL}")
+        with ExitStack() as stack:
+            stack.enter_context(threadpool_limits(1, "blas"))  # its results change with threads
+            stack.enter_context(keeping_gpu_grant())
+            stack.enter_context(signals.catching(self._interrupt_if_alone))
+            watchdog = Watchdog(world, timeout, self._record_failure, self._record_stop, is_command)
+            stack.callback(watchdog.close)
+            if is_command:
+                signals.kill_in(0)  # the watchdog has taken over
+            try:
+                finish = self.take_part(watchdog, stack)
+            except Abandoned:
+                watchdog.stopping.wait(5)
+                finish = Finish("stopped")
+            except BaseException as error:
+                if isinstance(error, InputError) and not self.folder:
+                    raise
+                failure = self.explain(error)
+                if world.size > 1:
+                    watchdog.fail(failure)
+                self._record_failure(failure)
+                if not isinstance(error, Exception):
+                    raise
+                raise RunError(failure.message, failure.traceback) from error
+        if finish.error:
+            raise RunError(finish.error)
+        if finish.status == "stopped" or not self.folder:
+            raise Stopped(self.folder, "" if self._is_requeued else self.how_to_go_on())
+        return self.folder
+
+    def _mark(self, status: str, error: str | None) -> None:
+        if self.folder:
+            with suppress(OSError, InputError):
+                marked = names.read_manifest(self.folder) | {"status": status, "error": error}
+                names.write_manifest(self.folder, marked)
+
+    def _interrupt_if_alone(self) -> None:
+        """A lone process cannot be aborted, as it may be a notebook, so it breaks off instead."""
+        is_starting = not self.folder and len(signals.caught) == 1
+        if self.world.size == 1 and (is_starting or signals.caught.count("SIGINT") >= 2):
+            raise Abandoned
+
+    def _record_stop(self, signal: str) -> None:
+        """Save first, and wind up afterwards: a launcher may leave less than a second."""
+        self.save_on_signal()
+        if self.world.rank != 0 or self.has_ended():
+            return
+        self.console.say(f"stopping on {signal} ...")
+        if (job := slurm.job_id()) and signal == "SIGUSR1" and "SIGTERM" not in signals.caught:
+            obstacle = self._why_not_requeue() or slurm.requeue(job)
+            self._is_requeued = not obstacle
+            self.console.note(
+                f"job {job} is {f'not requeued: {obstacle}' if obstacle else 'requeued.'}"
+            )
+
+    def _why_not_requeue(self) -> str | None:
+        if "resume" not in self.given:
+            return "without --resume auto, it would start afresh each time."
+        if slurm.restarts() >= _FRUITLESS_RESTARTS and not self.has_advanced():
+            return "it finished no round before the signal. Raise its time limit."
+        return None
+
+    def _record_failure(self, failure: Failure) -> None:
+        self.console.interrupt()
+        self.save_failed(failure.message)
+
+    def explain(self, error: BaseException) -> Failure:
+        when = self.whereabouts()
+        if isinstance(error, ClientError) and error.__cause__:
+            when, error = f"{when}, on client {error.client}", error.__cause__
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            error = RunError(
+                f"the disk or the quota of {self.folder or 'the results'} is full. The last "
+                "checkpoint is whole: free some space, and go on with --resume."
+            )
+        message = f"rank {self.world.rank} failed {when}: {one_line(error)}"
+        return Failure(message, foreign_traceback(error))

@@ -1,0 +1,161 @@
+"""What rank 0 tells the user, on stderr or in a log."""
+
+import datetime
+import math
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, TextIO
+
+from mpifed.cluster.placement import Place, table
+from mpifed.core.progress import live_bar
+from mpifed.core.scores import reached
+from mpifed.core.settings import Settings
+from mpifed.core.terminal import terminal_width
+from mpifed.data.summary import headlines
+from mpifed.runtime.setup.resolve import ResolvedRun
+from mpifed.runtime.steps.privacy import CentralDP
+
+Row = Mapping[str, Any]
+
+_BLOWN_UP = 1000  # times the first round's loss
+
+
+class Console:
+    def __init__(self, speaks: bool, log: TextIO | None = None) -> None:
+        self._speaks, self._log = speaks, log
+        self._noted: set[str] = set()
+        self._began = time.monotonic()
+        self._live = ExitStack()
+
+    def say(self, text: str) -> None:
+        if self._speaks:
+            print(text, file=self._log or sys.stderr, flush=True)
+
+    def note(self, text: str | None) -> None:
+        if text and text not in self._noted:
+            self._noted.add(text)
+            self.say(f"note: {text}")
+
+    def describe(
+        self,
+        training: ResolvedRun,
+        curator: CentralDP | None,
+        places: Sequence[Place],
+        concerns: list[str],
+    ) -> None:
+        settings, contest = training.settings, training.contest
+        self.say("\n".join(headlines(training.data)))
+        self.say(
+            f"model    {settings.model}, by {settings.algorithm} with {settings.optimizer} at "
+            f"{settings.lr:g}, on {training.cohort_size:,} clients a round"
+        )
+        if contest.is_on:
+            attackers = int(contest.is_attacker.sum())
+            attack = f"{settings.attack} by {attackers:,} of the clients" if attackers else "none"
+            self.say(f"attack   {attack}, against {contest.rule.describe()}")
+        if curator:
+            own = curator.accountant
+            planned = _guarantee(own.epsilon(settings.rounds), own.delta, own.kind)
+            self.say(
+                f"privacy  noise {own.noise:.4g} at a sampling rate of {own.rate:.4g}: after "
+                f"{settings.rounds} rounds, {planned}"
+            )
+        self.say("\n".join(table(places)))
+        if settings.gpus == "auto" and all(place.gpu is None for place in places):
+            self.note("no GPU was found, so each worker trains on its share of the cores.")
+        if settings.rounds > (end := settings.lr_schedule.params.get("horizon", settings.rounds)):
+            self.note(f"the schedule ends at round {end}; later rounds keep its last rate.")
+        for concern in concerns:
+            self.say(f"warning: {concern}")
+        self.say("loading TensorFlow and compiling the model ...")
+
+    @contextmanager
+    def progress(self, done: int, rounds: int) -> Iterator[Callable[[Row], None]]:
+        """A function to call with each round's row: it moves a live bar, or prints a line."""
+        width = None if self._log else terminal_width()
+        draw = self._start_bar(width, rounds) if width else lambda _, text: self.say(text)
+        if width:
+            draw(done, f"round {done}/{rounds}")
+        shown: dict[str, Any] = {}
+        first_ended, first_loss = None, 0.0
+
+        def show(row: Row) -> None:
+            nonlocal first_ended, first_loss
+            if not width:
+                shown.clear()
+            shown.update(row)  # a bar keeps the last test score in sight
+            number, now = row["round"], time.monotonic()
+            first_ended = first_ended or now
+            first_loss = first_loss or row["train_loss"]
+            is_attacked = row.get("attackers")
+            if not is_attacked and row["train_loss"] > _BLOWN_UP * min(
+                max(first_loss, 1), _BLOWN_UP
+            ):
+                self.note("the training loss is huge. Try a lower --lr, or scale the data.")
+            text = f"round {number}/{rounds}  {scores_text(shown, most=1 if width else None)}"
+            if number > done + 1:  # the first round also compiles, so it sets no pace
+                pace = (now - first_ended) / (number - done - 1)
+                text += f"  {_clock(pace * (rounds - number))} left"
+            draw(number, text)
+
+        with self._live:
+            yield show
+
+    def interrupt(self) -> None:
+        """Take the bar down, so that an error can be read."""
+        self._live.close()
+
+    def summarise(self, settings: Settings, manifest: Mapping[str, Any], row: Row) -> None:
+        if manifest["status"] != "finished":
+            return
+        took = _clock(time.monotonic() - self._began)
+        target = f" on reaching {settings.stop_at}" if reached(settings.stop_at, row) else ""
+        self.say(f"finished at round {manifest['rounds_done']}{target}, after {took}")
+        self.say(f"scores   {scores_text(row)}")
+        for metric in ("accuracy", "loss"):
+            if f"client_{metric}_mean" in row:
+                mean, worst, std = (
+                    row[f"client_{metric}_{k}"] for k in ("mean", "worst_tenth", "std")
+                )
+                self.say(
+                    f"clients  own {metric}: mean {mean:.4f}, worst 10% {worst:.4f}, std {std:.4f}"
+                )
+                break
+        if (own := manifest["privacy"]) and "epsilon" in row:
+            self.say(f"privacy  {_guarantee(row['epsilon'], own['delta'], own['accountant'])}")
+        if best := manifest["best"]:
+            column = settings.keep_best
+            self.say(f"best     {column} {best[column]:.4f} in round {best['round']}: best.keras")
+        self.say(f"weights  sha256 {manifest['weights_sha256']}")
+        if manifest["diverged"]:
+            self.note(f"{manifest['diverged']:,} updates diverged and were left out.")
+
+    def _start_bar(self, width: int, rounds: int) -> Callable[[int, str], None]:
+        bar = live_bar(width)
+        task = self._live.enter_context(bar).add_task("", total=rounds)
+        return lambda number, text: bar.update(task, completed=number, description=text)
+
+
+def scores_text(row: Row, most: int | None = None) -> str:
+    """The training loss and the evaluation's scores; if not all may show, the last of those."""
+    evaluated = [key for key in row if key.startswith(("test_", "val_"))]
+    success = ["attack_success"] if "attack_success" in row else []
+    keys = ["train_loss", *(evaluated[-most:] if most else evaluated), *success]
+    shown = {key: row[key] for key in keys if not math.isnan(row.get(key, math.nan))}
+    parts = [
+        f"{key.replace('_', ' ')} {v:{'.4f' if abs(v) < 1e3 else '.6g'}}"
+        for key, v in shown.items()
+    ]
+    if row.get("diverged"):
+        parts.append(f"{row['diverged']:.0f} diverged")
+    return "  ".join(parts)
+
+
+def _guarantee(epsilon: float, delta: float, accountant: str) -> str:
+    return f"ε = {epsilon:.4g} at δ = {delta:g}, by {accountant.upper()}"
+
+
+def _clock(seconds: float) -> str:
+    return str(datetime.timedelta(seconds=round(seconds)))

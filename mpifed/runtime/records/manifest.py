@@ -1,0 +1,119 @@
+"""What a results folder says about its job from the start: run.json, the split and the code."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mpifed.cluster import slurm
+from mpifed.cluster.placement import Place
+from mpifed.cluster.world import World
+from mpifed.core.protocols import Head
+from mpifed.core.settings import Settings
+from mpifed.core.trees import map_tree, to_json
+from mpifed.data import new_inputs
+from mpifed.data.federation import Federation
+from mpifed.data.store import Store
+from mpifed.data.summary import summary_rows
+from mpifed.results import folder as names
+from mpifed.results import provenance
+from mpifed.results.files import csv_text, write_text
+from mpifed.runtime.common.adversary import Contest
+from mpifed.runtime.common.job import Job
+
+
+def write_inputs(job: Job) -> None:
+    provenance.copy_code(job.folder, job.settings)
+    rows = summary_rows(job.data)
+    header = csv_text([next(rows)])
+    write_text(job.folder / names.SPLIT, header + csv_text(rows, whole_numbers_from=2))
+    write_encoder(job.folder, job.data.store)
+
+
+def write_encoder(folder: Path, store: Store) -> None:
+    if encoder := store.description.encoder:
+        write_text(folder / names.ENCODER, json.dumps(encoder, indent=1) + "\n")
+
+
+def first_manifest(job: Job, requested: Settings, command: str) -> dict[str, Any]:
+    code = provenance.fingerprint_code(job.settings)
+    return {
+        **common_manifest(job.world, job.settings.to_dict(), requested.to_dict(), command, code),
+        "diverged": 0,
+        "best": None,
+        "checkpoint_seconds": 0.0,
+        "data": _describe_federation(job.data),
+        "attack": _describe_attack(job.contest),
+        "privacy": job.curator.describe(job.settings.rounds) if job.curator else None,
+        "ranks": describe_ranks(job.places),
+    }
+
+
+def common_manifest(
+    world: World,
+    settings: Mapping[str, Any],
+    requested: Mapping[str, Any],
+    command: str,
+    code: Mapping[str, str],
+) -> dict[str, Any]:
+    """The start of every kind's run.json. `requested` is `settings` before defaults were filled."""
+    return {
+        "status": "running",
+        "rounds_done": None,
+        "weights_sha256": None,
+        "error": None,
+        "job": slurm.job_id(),
+        "command": command,
+        "settings": settings,
+        "requested": {key: value for key, value in requested.items() if value != settings[key]},
+        "versions": provenance.versions() | {"mpi": world.mpi_version},
+        "code": code,
+    }
+
+
+def describe_ranks(places: Sequence[Place]) -> list[dict[str, Any]]:
+    keys = ("rank", "host", "device", "threads")
+    return [{key: getattr(place, key) for key in keys} | {"peak_rss_mb": None} for place in places]
+
+
+def describe_data(
+    store: Store, name: str, notes: Sequence[str], fingerprint: str
+) -> dict[str, Any]:
+    return {
+        "name": name,
+        "notes": notes,
+        "fingerprint": fingerprint,
+        "train_examples": len(store.train),
+        "val_examples": 0,
+        "test_examples": len(store.test),
+        "task": store.description.task,
+        "class_names": store.description.class_names,
+        "target_scale": store.description.target_scale,
+    }
+
+
+def _describe_attack(contest: Contest) -> dict[str, Any] | None:
+    if not contest.attack:
+        return None
+    described, goal = {"attackers": np.flatnonzero(contest.is_attacker).tolist()}, contest.goal
+    if goal and goal.measure != "misses" and not goal.stamp:
+        described |= {"rows": goal.rows.tolist(), "labels": goal.labels.tolist()}
+    return described
+
+
+def _describe_federation(data: Federation) -> dict[str, Any]:
+    def form(array: np.ndarray) -> list[Any]:
+        return [array.dtype.name, *array.shape[1:]]
+
+    sample = data.problem.sample
+    return {
+        **describe_data(data.store, data.name, data.notes, data.fingerprint),
+        "train_examples": len(data.split.rows),
+        "val_examples": len(data.split.val_rows),
+        "heads": to_json(map_tree(Head.to_list, data.problem.heads)),
+        "inputs": new_inputs.describe(data),
+        "x": to_json(map_tree(form, sample.x)),
+        "y": to_json(map_tree(form, sample.y)),
+    }

@@ -1,0 +1,204 @@
+"""The server's records of a run: run.json, rounds.csv, the scores by client and checkpoints."""
+
+import csv
+import math
+import os
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from mpifed.core.layout import Weights
+from mpifed.core.scores import merit
+from mpifed.core.settings import Duration, Settings
+from mpifed.methods.detectors import HISTOGRAM_COLUMNS
+from mpifed.results import checkpoints, provenance, recorder, weight_files
+from mpifed.results import folder as names
+from mpifed.results.checkpoints import Checkpoint
+from mpifed.results.files import Table, whole_lines
+from mpifed.runtime.common.client_state import ClientStates
+from mpifed.runtime.common.evaluation import ClientScore
+from mpifed.runtime.common.job import Job
+from mpifed.runtime.records.columns import cohort_columns, edge_columns, round_columns
+from mpifed.runtime.records.manifest import first_manifest, write_inputs
+from mpifed.runtime.records.throttle import Throttle
+
+if TYPE_CHECKING:
+    from mpifed.results.events import EventFile
+
+_CLIENT_EVAL_COLUMNS = ("round", "client", "model", "split", "metric", "value")
+_STATE_OWNERS = ("server", "shared", "sampler", "aggregator", "attack", "privacy")
+_RESERVE_BYTES = 1 << 18  # given back on a full disk, so that run.json can still say so
+
+
+@dataclass
+class Outcome:
+    """Everything that a round leaves behind."""
+
+    row: dict[str, Any]
+    weights: Weights
+    states: dict[str, dict[str, np.ndarray]]
+    scores: list[ClientScore]
+    tables: dict[str, list[dict[str, Any]]]  # more rows, by the name of their file
+    edges: dict[int, np.ndarray] = field(default_factory=dict)  # their weights before the merge
+
+
+class RunWriter:
+    """It holds whole rounds only, so the watchdog's thread may save it at any moment."""
+
+    def __init__(self, job: Job, requested: Settings, command: str, kind: str) -> None:
+        self._job, self._folder = job, job.folder
+        self.rounds_done, self.weights = job.rounds_done, job.start
+        settings, kept = job.settings, job.stored.part("run")
+        self.best: np.ndarray | None = kept.get("best")  # the flat weights of --keep-best
+        needs_first = settings.local_baseline or job.method.algorithm.has_personal_models
+        self.first = kept.get("first", job.start.flat) if needs_first else None
+        self.states = {owner: job.stored.part(owner) for owner in _STATE_OWNERS}
+        self.clients = ClientStates(
+            job.folder, settings.state_memory << 20, job.stored.part("clients")
+        )
+        self.diverged_rounds = 0  # in a row
+        self.manifest: dict[str, Any] = {"kind": kind} | first_manifest(job, requested, command)
+        self._lock = threading.Lock()
+        columns = {
+            names.ROUNDS: round_columns(settings, job.method.algorithm.columns),
+            names.CLIENT_EVAL: _CLIENT_EVAL_COLUMNS,
+            names.EDGES: edge_columns(settings),
+            names.COHORTS: cohort_columns(settings),
+            names.HISTOGRAMS: ("round", "client", "role", *HISTOGRAM_COLUMNS),
+        }
+        self._tables = {name: Table(job.folder / name, own) for name, own in columns.items()}
+        self._rounds = self._tables[names.ROUNDS]
+        self._saved: tuple[int, str] | None = None  # the round and hash of the checkpoint
+        if job.settings.resume:
+            self.manifest["requested"] = names.read_manifest(job.folder)["requested"]
+            recorder.rewind(job.folder, job.rounds_done)
+        else:
+            write_inputs(job)
+        (job.folder / names.RESERVE).write_bytes(os.urandom(_RESERVE_BYTES))
+        provenance.write_settings(job.folder, job.settings)
+        self._rounds.append([])
+        self.last_row: dict[str, Any] = {}
+        self._events = _event_file(job.folder) if settings.tensorboard else None
+        for row in self._read_rounds():
+            self._tally(row)
+            self.last_row = row
+            self._add_event(row)
+
+        every = job.settings.checkpoint_every
+        pace = (every.seconds, math.inf) if isinstance(every, Duration) else (60, 0.01)
+        self._checkpoint = Throttle(self._write_checkpoint, *pace)
+        self._update = Throttle(self._write_manifest, 1, share=0.005)
+        self._save_weights(job.start.flat, job.rounds_done)
+        self._checkpoint.do()
+
+    def commit(self, outcome: Outcome) -> None:
+        row, weights, settings = outcome.row, outcome.weights, self._job.settings
+        number, name = row["round"], self._job.data.client_name
+        with self._lock:
+            scores = [score._asdict() | {"client": name(score.client)} for score in outcome.scores]
+            for file, rows in (outcome.tables | {names.CLIENT_EVAL: scores}).items():
+                if rows:
+                    self._tables[file].append(own | {"round": number} for own in rows)
+            self._save_weights(weights.flat, number)
+            for edge, flat in outcome.edges.items():
+                self._save_weights(flat, number, edge)
+            self._rounds.append([row])
+            self._add_event(row)
+            self.rounds_done, self.weights, self.last_row = number, weights, row
+            self.states = outcome.states
+            self.clients.commit()
+            if self._tally(row):
+                self.best = weights.flat
+            if not isinstance(settings.checkpoint_every, int):
+                self._checkpoint.do_if_due()
+            elif number % settings.checkpoint_every == 0:
+                self._checkpoint.do()
+            self._update.do_if_due()
+
+    def save(self, status: str, error: str | None = None) -> None:
+        """Checkpoint the last whole round, and mark the run."""
+        with self._lock:
+            self.manifest |= {"status": status, "error": error}
+            self._write_checkpoint()
+
+    def fail(self, error: str) -> None:
+        """Like `save`, but if no checkpoint can be written, run.json tells of the last one."""
+        try:
+            self.save("failed", error)
+        except OSError:
+            (self._folder / names.RESERVE).unlink(missing_ok=True)
+            last = dict(zip(("rounds_done", "weights_sha256"), self._saved or (), strict=False))
+            with suppress(OSError):
+                names.write_manifest(self._folder, self.manifest | last)
+
+    def close(self, status: str, error: str | None, peak_rss_mb: list[float]) -> None:
+        """End the records, once no rank adds to them any more."""
+        for rank, peak in zip(self.manifest["ranks"], peak_rss_mb, strict=True):
+            rank["peak_rss_mb"] = peak
+        self.save(status, error)
+        (self._folder / names.RESERVE).unlink(missing_ok=True)
+        for table in self._tables.values():
+            table.close()
+        if self._events:
+            self._events.close()
+            self._events = None
+        if self._job.settings.resume or status == "stopped":
+            recorder.rewind(self._folder, self.rounds_done)
+
+    def _tally(self, row: dict[str, Any]) -> bool:
+        """Count a round into the manifest, and tell whether it is the best so far."""
+        self.manifest["diverged"] += int(row["diverged"])
+        if row["clients"]:
+            self.diverged_rounds = (self.diverged_rounds + 1) * (row["diverged"] == row["clients"])
+        column, best = self._job.settings.keep_best, self.manifest["best"]
+        if not column or not math.isfinite(value := row.get(column, math.nan)):
+            return False
+        if best and merit(column, value) <= merit(column, best[column]):
+            return False
+        self.manifest["best"] = {"round": int(row["round"]), column: value}
+        return True
+
+    def _add_event(self, row: dict[str, Any]) -> None:
+        if self._events:
+            self._events.add_round({key: row.get(key, math.nan) for key in self._rounds.columns})
+
+    def _save_weights(self, flat: np.ndarray, number: int, edge: int | None = None) -> None:
+        if self._job.settings.save_weights:
+            path = names.round_file(self._folder, "weights", number, edge)
+            weight_files.write_weights(path, replace(self.weights, flat=flat), number)
+
+    def _write_checkpoint(self) -> None:
+        if not self._saved or self._saved[0] != self.rounds_done:
+            began = time.perf_counter()
+            for table in self._tables.values():
+                table.sync()  # a checkpoint must not outlive its rows
+            kept = {k: v for k, v in (("best", self.best), ("first", self.first)) if v is not None}
+            parts = self.states | {"run": kept, "clients": self.clients.for_checkpoint()}
+            state = {f"{owner}:{k}": v for owner, part in parts.items() for k, v in part.items()}
+            checkpoint = Checkpoint(self.weights, self.rounds_done, state)
+            checkpoints.write(self._folder, checkpoint, keep_last=bool(self._saved))
+            self.clients.note_checkpoint()
+            self._saved = (self.rounds_done, self.weights.sha256)
+            self.manifest["checkpoint_seconds"] += time.perf_counter() - began
+        self._update.do()
+
+    def _write_manifest(self) -> None:
+        self.manifest |= {"rounds_done": self.rounds_done, "weights_sha256": self.weights.sha256}
+        names.write_manifest(self._folder, self.manifest)
+        if self._events:
+            self._events.flush()
+
+    def _read_rounds(self) -> list[dict[str, Any]]:
+        rows = csv.DictReader(whole_lines(self._folder / names.ROUNDS))
+        return [{key: float(cell) for key, cell in row.items() if cell} for row in rows]
+
+
+def _event_file(folder: Path) -> "EventFile":
+    from mpifed.results.events import EventFile  # slow to load
+
+    return EventFile(folder)

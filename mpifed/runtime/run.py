@@ -1,0 +1,89 @@
+"""One run from its settings to its end, as every rank sees it."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from mpifed.cluster.resources import keep_freed_memory
+from mpifed.cluster.watchdog import Watchdog
+from mpifed.cluster.world import World
+from mpifed.core.settings import Settings, seconds_of
+from mpifed.results.recorder import Recorder
+from mpifed.runtime.collectives import Collectives, OnError
+from mpifed.runtime.common.job import Job
+from mpifed.runtime.common.messages import Finish
+from mpifed.runtime.failures import GuardedRank
+from mpifed.runtime.records.writer import RunWriter
+from mpifed.runtime.server.loop import Server
+from mpifed.runtime.setup import prepare as setup
+from mpifed.runtime.setup.resume import command_digest
+
+
+def federate(world: World, given: Mapping[str, Any]) -> Path:
+    """Train with the given settings, and return the results folder; see `GuardedRank.run`."""
+    return TrainingRank(world, given).run()
+
+
+class TrainingRank(GuardedRank):
+    """A study that is one training run overrides `kind`, `begin` and `conclude`."""
+
+    kind = "train"
+
+    def __init__(self, world: World, given: Mapping[str, Any]) -> None:
+        super().__init__(world, given)
+        self._began_after = 0
+        self._writer: RunWriter | None = None
+        self._collectives: Collectives | None = None
+        self.on_error: OnError | None = None
+
+    def take_part(self, watchdog: Watchdog, stack: ExitStack) -> Finish:
+        world, console = self.world, self.console
+        requested = setup.agreed_settings(world, self.given, console, self.kind)
+        job = self.prepare(requested, stack)
+        self.folder = job.folder
+        if self.is_command:  # only now, so that what preparing the data took is given back
+            keep_freed_memory()
+        if world.rank == 0:
+            self._writer = RunWriter(job, requested, command_digest(self.given), self.kind)
+            self.begin(job, self._writer)
+            self._began_after = job.rounds_done
+        world.barrier()  # a resume rewinds the logs before any rank adds to them
+        watchdog.begin(seconds_of(job.settings.timeout))
+        recorder = Recorder(job.folder, world.rank, job.rounds_done, job.settings.local_baseline)
+        self._collectives = Collectives(job, watchdog.stopping, recorder, self.on_error)
+        with closing(recorder), closing(self._collectives):
+            if self._writer:
+                conclude = partial(self.conclude, job, self._writer, self._collectives)
+                finish = Server(job, self._collectives, self._writer, console).run(conclude)
+                console.summarise(job.settings, self._writer.manifest, self._writer.last_row)
+            else:
+                finish = self._collectives.follow()
+        world.barrier()  # the folder is complete when any rank returns
+        return finish
+
+    def prepare(self, requested: Settings, stack: ExitStack) -> Job:
+        return setup.prepare(self.world, requested, self.console, stack)
+
+    def begin(self, job: Job, writer: RunWriter) -> None:
+        """On rank 0, before the first round of this start."""
+
+    def conclude(self, job: Job, writer: RunWriter, collectives: Collectives) -> None:
+        """On rank 0, after the last round, while the workers still take orders."""
+
+    def save_stopped(self) -> None:
+        if self._writer:
+            self._writer.save("stopped")
+
+    def save_failed(self, error: str) -> None:
+        if self._writer:
+            self._writer.fail(error)
+        else:  # rank 0 is gone, or never got to write
+            super().save_failed(error)
+
+    def whereabouts(self) -> str:
+        return f"in round {self._collectives.round}" if self._collectives else super().whereabouts()
+
+    def has_advanced(self) -> bool:
+        return bool(self._writer and self._writer.rounds_done > self._began_after)

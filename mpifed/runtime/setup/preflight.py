@@ -1,0 +1,27 @@
+"""The checks of a run that one process can make ahead of it, without TensorFlow."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from mpifed.core.settings import Settings
+from mpifed.data.federation import Federation, Prepared
+from mpifed.results.folder import check_writable
+from mpifed.runtime.common.evaluation import Evaluation
+from mpifed.runtime.setup.prepare import checked_settings
+from mpifed.runtime.setup.resolve import ResolvedRun, fit_to_data
+
+
+def check(given: Mapping[str, Any], ranks: int) -> None:
+    """Refuse bad settings and prepare the data, for a run on so many ranks."""
+    training_on(checked_settings(given), ranks)
+
+
+def training_on(requested: Settings, ranks: int) -> ResolvedRun:
+    workers = ranks if requested.server_trains else max(1, ranks - 1)
+    if not requested.resume:
+        check_writable(Path(requested.results).expanduser())
+    training = fit_to_data(requested, Federation(Prepared.make(requested, workers), requested))
+    Evaluation(training.settings, training.data, training.contest.goal)
+    training.make_curator()
+    return training

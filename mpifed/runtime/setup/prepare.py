@@ -1,0 +1,212 @@
+"""From settings to a job. Cheap checks come first, and the results folder is made last."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mpifed.cluster import placement, resources
+from mpifed.cluster.placement import Place
+from mpifed.cluster.world import World
+from mpifed.core.config import absolute, map_paths
+from mpifed.core.errors import InputError
+from mpifed.core.protocols import Trainer
+from mpifed.core.settings import Settings
+from mpifed.data import batches
+from mpifed.data.federation import Federation, Prepared
+from mpifed.engine.config import TrainerConfig
+from mpifed.engine.tensorflow.startup import load_tensorflow, set_environment
+from mpifed.methods.algorithms import Algorithm
+from mpifed.results import checkpoints, lock, weight_files
+from mpifed.results import folder as names
+from mpifed.results.checkpoints import Checkpoint
+from mpifed.runtime.common.client_state import check_files
+from mpifed.runtime.common.evaluation import Evaluation
+from mpifed.runtime.common.job import Job
+from mpifed.runtime.common.method import make_method
+from mpifed.runtime.common.scheduling import cohort_size
+from mpifed.runtime.records.console import Console
+from mpifed.runtime.setup import initial_weights, resume
+from mpifed.runtime.setup.components import checked
+from mpifed.runtime.setup.new_folder import new_folder
+from mpifed.runtime.setup.resolve import ResolvedRun, fit_to_data
+
+
+def checked_settings(given: Mapping[str, Any], kind: str = "train") -> Settings:
+    """The settings, with those of the run to resume. `--resume auto` counts as a new run."""
+    named = {key: value for key, value in given.items() if (key, value) != ("resume", "auto")}
+    return checked(resume.settings_for(map_paths(named, absolute), kind))
+
+
+def agreed_settings(
+    world: World, given: Mapping[str, Any], console: Console, kind: str = "train"
+) -> Settings:
+    settings = world.together(lambda: checked_settings(given, kind))
+    if given.get("resume") != "auto":
+        return settings
+    found = world.from_root(
+        lambda: resume.find_own_run(settings, kind, resume.command_digest(given), console.note)
+    )
+    return (
+        world.together(lambda: checked_settings({**given, "resume": found}, kind))
+        if found
+        else settings
+    )
+
+
+class Survey(NamedTuple):
+    """What all ranks know before TensorFlow is loaded."""
+
+    training: ResolvedRun
+    places: list[Place]
+    concerns: list[str]  # about the places
+
+
+def prepare(
+    world: World,
+    requested: Settings,
+    console: Console,
+    stack: ExitStack,
+    folder: Path | None = None,
+    places: list[Place] | None = None,
+) -> Job:
+    """`stack` holds the lock on a new or resumed results folder.
+
+    A study may bring a `folder` that it has locked, and the `places` of the ranks.
+    """
+    with noting_warnings(world, console):
+        if requested.resume and not folder:
+            folder = resumed = Path(requested.resume)
+            world.from_root(lambda: stack.enter_context(lock.holding(resumed)))
+        return make_job(world, survey(world, requested, places), console, stack, folder)
+
+
+def survey(world: World, requested: Settings, places: list[Place] | None = None) -> Survey:
+    concerns: list[str] = []
+    if places is None:
+        grants = world.all_gather(resources.granted())
+        places = placement.place_ranks(grants, requested)
+        concerns = placement.concerns(grants, places, requested)
+    placement.pin(places[world.rank])  # the user's code may load TensorFlow
+    set_environment()
+    data = _load_data(world, requested, sum(bool(place.threads) for place in places))
+    return Survey(world.together(lambda: fit_to_data(requested, data)), places, concerns)
+
+
+def make_job(
+    world: World, surveyed: Survey, console: Console, stack: ExitStack, folder: Path | None
+) -> Job:
+    """Without a `folder`, a new one is made, once nothing can be refused any more."""
+    training, places, concerns = surveyed
+    settings, data, contest = training.settings, training.data, training.contest
+    evaluation = world.together(lambda: Evaluation(settings, data, contest.goal))
+    curator = world.together(lambda: training.make_curator() if world.rank == 0 else None)
+    stored = world.together(lambda: _check_and_read(settings, data) if world.rank == 0 else None)
+    console.describe(training, curator, places, concerns)
+
+    algorithm, place = training.strategy.algorithm, places[world.rank]
+    workers = [each.rank for each in places if each.threads]
+    trainer = world.together(lambda: make_trainer(settings, algorithm, data, place, len(workers)))
+    start = initial_weights.share(world, workers[0], trainer, stored.weights if stored else None)
+    method = world.together(lambda: make_method(settings, training.strategy, start.layout))
+    world.from_root(lambda: contest.check_memory(start.layout, training.cohort_size))
+    if settings.privacy and data.store.description.encoder:
+        console.note("ε does not cover the table's categories and scaling, fitted on all rows.")
+    if method.is_personal and not settings.holdout:
+        console.note("personal models are scored on --holdout rows, and this run has none.")
+    world.together(lambda: trainer.load(start) if trainer else None)
+    folder = folder or world.from_root(
+        lambda: new_folder(settings.results, settings.name, data.name, world.size, stack)
+    )
+    return Job(
+        world,
+        settings,
+        data,
+        evaluation,
+        method,
+        contest,
+        curator,
+        places,
+        trainer,
+        start,
+        rounds_done=world.broadcast(stored.rounds_done if stored else 0),
+        stored=stored or Checkpoint(start),
+        folder=folder,
+    )
+
+
+@contextmanager
+def noting_warnings(world: World, console: Console) -> Iterator[None]:
+    """Have rank 0 show all ranks' warnings, each once."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("ignore")
+        warnings.simplefilter("always", UserWarning)
+        yield
+    for notes in world.gather([str(warning.message) for warning in caught]):
+        for note in notes:
+            console.note(note)
+
+
+def _load_data(world: World, settings: Settings, workers: int) -> Federation:
+    """Rank 0 prepares the data. A host that cannot see its cache prepares its own."""
+    prepared = world.from_root(lambda: Prepared.make(settings, workers))
+
+    def open_here() -> Federation:
+        return Federation(
+            prepared if prepared.is_here() else Prepared.make(settings, workers), settings
+        )
+
+    data = world.together(open_here)
+    fingerprints = world.all_gather(data.fingerprint)
+    if others := [rank for rank, own in enumerate(fingerprints) if own != fingerprints[0]]:
+        raise InputError(f"rank {others[0]} finds other data in {settings.dataset} than rank 0.")
+    return data
+
+
+def _check_and_read(settings: Settings, data: Federation) -> Checkpoint | None:
+    """The server's own checks; then the stored state to start from, if there is any."""
+    if not settings.resume:
+        names.check_writable(Path(settings.results).expanduser())
+        own_file = initial_weights.own_weights_file(settings)
+        return Checkpoint(weight_files.read_weights(own_file)[0]) if own_file else None
+    folder = Path(settings.resume)
+    resume.check_unchanged(folder, settings, data.fingerprint)
+    checkpoint, damage = checkpoints.read(folder)
+    check_files(folder, checkpoint.part("clients"))
+    if damage:
+        warnings.warn(damage, stacklevel=1)
+    if settings.rounds < (done := checkpoint.rounds_done):
+        raise InputError(f"--rounds is {settings.rounds}, but {folder} has done {done}.")
+    return checkpoint
+
+
+def make_trainer(
+    settings: Settings, algorithm: Algorithm, data: Federation, place: Place, workers: int
+) -> Trainer | None:
+    if not place.threads:
+        return None
+    load_tensorflow(place.threads, settings.op_threads, place.gpu, settings.deterministic)
+    from mpifed.engine.tensorflow.trainer import TensorFlowTrainer
+
+    assert settings.model is not None
+    is_read = settings.resume or initial_weights.own_weights_file(settings)
+    for_keras = None if is_read else settings.init_weights
+    clients_at_once = -(-cohort_size(settings, data.sizes) // workers)
+    config = TrainerConfig(
+        model=settings.model,
+        optimizer=settings.optimizer,
+        problem=data.problem,
+        batch_size=int(batches.batch_sizes(settings, data.sizes).max()),
+        seed=settings.seed,
+        lr=settings.lr,
+        rule=algorithm.gradient,
+        on_gpu=place.gpu is not None,
+        replicas=min(place.threads, clients_at_once),
+        weights_file=Path(for_keras) if for_keras else None,
+        rows=len(data.train),
+        shortcuts=settings.shortcuts,
+        op_threads=settings.op_threads,
+        is_mixed=settings.precision == "mixed",
+    )
+    return TensorFlowTrainer(config)

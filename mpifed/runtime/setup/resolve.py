@@ -1,0 +1,69 @@
+"""A run as far as it is known before there is a model, with every check that needs none."""
+
+from dataclasses import dataclass
+
+from mpifed.core.errors import InputError
+from mpifed.core.settings import Settings
+from mpifed.core.user_code import blame
+from mpifed.data.federation import Federation
+from mpifed.methods.algorithms import Algorithm
+from mpifed.methods.algorithms.base import has_own_round
+from mpifed.runtime.common.adversary import Contest, make_contest
+from mpifed.runtime.common.method import Strategy, make_algorithm, make_compressor, make_strategy
+from mpifed.runtime.common.scheduling import cohort_size
+from mpifed.runtime.records.columns import check_columns
+from mpifed.runtime.setup.defaults import with_defaults
+from mpifed.runtime.setup.privacy_checks import made_private
+from mpifed.runtime.steps.privacy import CentralDP
+
+
+@dataclass(frozen=True)
+class ResolvedRun:
+    settings: Settings  # with every default filled in
+    data: Federation
+    strategy: Strategy
+    contest: Contest
+    cohort_size: int
+
+    def make_curator(self) -> CentralDP | None:
+        """Only the server needs one, and its accounting takes a while."""
+        if not self.settings.privacy:
+            return None
+        return CentralDP.of(self.settings, self.data.sizes, self.cohort_size)
+
+
+def fit_to_data(requested: Settings, data: Federation) -> ResolvedRun:
+    algorithm, compressor = make_algorithm(requested), make_compressor(requested)
+    settings = _adapted(with_defaults(requested, data), algorithm, len(data.sizes))
+    cohort = cohort_size(settings, data.sizes)
+    check_columns(settings, data.train.head.task)
+    contest = make_contest(settings, data, algorithm, cohort)
+    settings = made_private(settings, algorithm, contest, compressor)
+    strategy = make_strategy(settings, algorithm, compressor)
+    _check_strategy(settings, strategy, cohort)
+    return ResolvedRun(settings, data, strategy, contest, cohort)
+
+
+def _adapted(settings: Settings, algorithm: Algorithm, clients: int) -> Settings:
+    """The settings as the algorithm wants them."""
+    name = settings.algorithm.name
+    if algorithm.needs_one_server and (settings.edges > 1 or settings.edge_rounds > 1):
+        raise InputError(f"{name} is defined for one server: it takes no --edges or --edge-rounds.")
+    if settings.edges > clients:
+        raise InputError(f"--edges is {settings.edges}, but there are only {clients} clients.")
+    if settings.save_updates and settings.edge_rounds > 1:
+        raise InputError(
+            "--save-updates keeps one update a client and round, so not --edge-rounds."
+        )
+    with blame(f"the algorithm {settings.algorithm}"):
+        return algorithm.adapt(settings)
+
+
+def _check_strategy(settings: Settings, strategy: Strategy, cohort: int) -> None:
+    name, algorithm, sampler = settings.algorithm.name, strategy.algorithm, strategy.sampler
+    if len({algorithm.weighting, getattr(sampler, "weighting", None)} - {None}) > 1:
+        raise InputError(f"{name} and the sampler {settings.sampler} weigh clients differently.")
+    if (getattr(sampler, "candidates", None) or cohort) < cohort:
+        raise InputError(f"{settings.sampler} has fewer candidates than the cohort has clients.")
+    if strategy.compressor and strategy.compressor.feeds_back and has_own_round(algorithm):
+        raise InputError(f"{name} may train a client twice at once, so it needs feedback=false.")

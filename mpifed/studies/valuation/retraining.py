@@ -1,0 +1,80 @@
+"""Whole trainings on one rank that leave no records, for studies that need many of them."""
+
+import copy
+import dataclasses
+import shutil
+import tempfile
+import threading
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from mpifed.cluster.world import World
+from mpifed.results.folder import CLIENT_STATE
+from mpifed.runtime.collectives import Collectives
+from mpifed.runtime.common.client_state import ClientStates
+from mpifed.runtime.common.job import Job
+from mpifed.runtime.server.round import ServerRound, States
+
+_SCRATCH = ".scratch-"
+
+
+class Trained(NamedTuple):
+    flat: np.ndarray
+    is_ruined: bool  # every update of the last round diverged
+    diverged: int  # updates, over all rounds
+
+
+def clear_scratch(folder: Path) -> None:
+    """Remove what the retrainings of a job that was killed have left behind."""
+    for scratch in folder.glob(f"{_SCRATCH}*"):
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+class Retraining:
+    """The job's round loop, on this rank alone. To use it, the rank needs a trainer."""
+
+    def __init__(self, job: Job, stopping: threading.Event) -> None:
+        # For spilled client states. A cluster's temporary folder is often small, or in memory.
+        self._scratch = tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=job.folder)
+        unwatched = {"save_updates": False, "eval_clients": False, "local_baseline": False}
+        self._job = dataclasses.replace(
+            job,
+            world=World(),
+            places=[dataclasses.replace(job.places[job.world.rank], rank=0)],
+            settings=dataclasses.replace(job.settings, **unwatched),  # type: ignore[arg-type]
+            contest=dataclasses.replace(job.contest, detectors=()),
+            folder=Path(self._scratch.name),
+        )
+        self._collectives = Collectives(self._job, stopping, recorder=None)
+
+    def train(self, clients: Sequence[int]) -> Trained:
+        """The final weights of a run in which only these clients have data."""
+        data, flat = copy.copy(self._job.data), self._job.start.flat
+        data.sizes = np.where(np.isin(np.arange(len(data.sizes)), clients), data.sizes, 0)
+        job = dataclasses.replace(self._job, data=data)
+        kept = ClientStates(job.folder, job.settings.state_memory << 20, {})
+        first = flat if job.method.algorithm.has_personal_models else None
+        states: States = defaultdict(dict)
+        is_ruined, diverged = False, 0
+        for number in range(1, job.settings.rounds + 1) if data.sizes.any() else ():
+            server = ServerRound(job, self._collectives, kept, number, flat, first, states)
+            server.is_evaluated = False
+            flat, states = server.advance(), server.states()
+            kept.commit()
+            counts = server.summary()
+            is_ruined = counts["diverged"] == counts["clients"] > 0
+            diverged += counts["diverged"]
+        shutil.rmtree(job.folder / CLIENT_STATE, ignore_errors=True)
+        return Trained(flat, is_ruined, diverged)
+
+    def test(self, flat: np.ndarray) -> dict[str, float]:
+        """A model's scores on the test set, such as "accuracy" and "loss"."""
+        return self._collectives.test(flat)
+
+    def close(self) -> None:
+        self._collectives.close()
+        self._scratch.cleanup()
