@@ -1,4 +1,4 @@
-"""The parts of a round that need no model: sums, plans and batches."""
+"""The parts of a round that need no model: sums, schedules and batches."""
 
 from types import SimpleNamespace
 
@@ -12,7 +12,7 @@ from mpifed.core.settings import Settings
 from mpifed.data.batches import Batcher, step_counts
 from mpifed.methods.views import Group
 from mpifed.runtime.common.exact_sum import FixedPoint
-from mpifed.runtime.common.scheduling import cohort_size, make_plan
+from mpifed.runtime.common.scheduling import cohort_size, make_schedule
 
 LAYOUT = Layout(
     (
@@ -51,17 +51,31 @@ def test_an_update_at_the_limit_does_not_overflow():
     assert set(fixed.decode(total)) == {4 * 2**24}
 
 
-@given(st.lists(st.integers(1, 200), min_size=1, max_size=80), st.integers(1, 9))
-def test_a_plan_trains_each_client_once_in_blocks_that_ignore_the_ranks(steps, workers):
+@given(
+    st.lists(st.integers(1, 200), min_size=1, max_size=80),
+    st.integers(1, 9),
+    st.sampled_from([1, 3, 16]),
+)
+def test_a_schedule_trains_each_client_once_in_batches_that_ignore_the_ranks(steps, workers, lanes):
     steps, cohort = np.array(steps), np.arange(len(steps))
     groups = [Group(None, part, part) for part in np.array_split(cohort, min(2, len(cohort)))]
-    plan = make_plan(groups, steps, steps, dict.fromkeys(range(workers), 1))
-    blocks = [plan.blocks_of(rank) for rank in range(workers)]
-    assert sorted(c for own in blocks for block in own for c in cohort[block]) == cohort.tolist()
-    assert plan.bounds.tolist() == make_plan(groups, steps, steps, {0: 4}).bounds.tolist()
-    assert all(len(set(plan.groups[block])) == 1 for own in blocks for block in own)
-    loads = [sum(steps[block].sum() for block in own) for own in blocks]
-    assert max(loads) - min(loads) <= plan.costs.max()
+    known = groups, steps, steps, steps, lanes
+    schedule = make_schedule(*known, dict.fromkeys(range(workers), 1))
+    by_rank = [schedule.batches_of(rank) for rank in range(workers)]
+    batches = [batch.tolist() for own in by_rank for batch in own]
+    assert sorted(position for batch in batches for position in batch) == cohort.tolist()
+    alone = make_schedule(*known, {0: 4}).batches_of(0)
+    assert sorted(batches) == sorted(batch.tolist() for batch in alone)
+    assert all(len(set(schedule.groups[batch])) == 1 for batch in batches)
+    cost = np.sum if lanes == 1 else np.max
+    loads = [sum(cost(steps[batch]) for batch in own) for own in by_rank]
+    assert max(loads) - min(loads) <= schedule.costs.max()
+
+
+def test_lanes_take_clients_of_like_size():
+    steps, cohort = np.array([1, 9, 2, 8, 1]), np.arange(5)
+    schedule = make_schedule([Group(None, cohort, cohort)], steps, steps, steps, 2, {0: 1})
+    assert [batch.tolist() for batch in schedule.batches_of(0)] == [[1, 3], [2, 0], [4]]
 
 
 @pytest.mark.parametrize(("fraction", "expected"), [(0.29, 29), (0.001, 1), (1, 98)])
@@ -71,8 +85,7 @@ def test_cohort_size_by_fraction_never_counts_on_empty_clients(fraction, expecte
 
 def positions(settings, number):
     data = SimpleNamespace(sizes=np.array([23]), train_batch=lambda client, rows, *keys: rows)
-    data.split, data.batch = SimpleNamespace(rows_of=lambda client: np.arange(23)), print
-    work = Batcher(settings, data).work(number, 0, 1.0)
+    work = Batcher(settings, data).data_of(number, 0)
     assert len(work.batch_sizes) == step_counts(settings, data.sizes)[0]
     return [work.read(step, step + 1).tolist() for step in range(len(work.batch_sizes))]
 

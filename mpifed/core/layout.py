@@ -12,6 +12,16 @@ import numpy as np
 Kind = Literal["trainable", "statistic", "frozen"]
 
 
+def is_finite(update: np.ndarray) -> bool:
+    """Whether its squared norm is finite in float32, which holds up to a norm of 1.8·10¹⁹.
+
+    >>> is_finite(np.float32([1e18, 2])), is_finite(np.float32([1, np.nan]))
+    (True, False)
+    """
+    with np.errstate(over="ignore", invalid="ignore"):
+        return math.isfinite(np.vdot(update, update))
+
+
 @dataclass(frozen=True)
 class Tensor:
     name: str
@@ -45,6 +55,15 @@ class Layout:
     @cached_property
     def size(self) -> int:
         return self.count("trainable") + self.count("statistic")
+
+    @cached_property
+    def trainable_size(self) -> int:
+        return self.count("trainable")
+
+    @cached_property
+    def sizes(self) -> list[int]:
+        """The number of values in each tensor that travels, in buffer order."""
+        return [place.stop - place.start for place in self.slices.values()]
 
     @cached_property
     def kernels(self) -> list[slice]:

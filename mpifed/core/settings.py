@@ -11,6 +11,7 @@ from mpifed.core.specs import Spec, Specs
 from mpifed.core.values import Count, NonNegative, Range, Whole, convert
 
 MAX_CLIENTS = 10_000_000
+MAX_LANES = 4096
 
 Task = Literal["binary", "classification", "regression"]
 Seed = Annotated[int, Range(0, 2**32 - 1)]
@@ -168,6 +169,12 @@ class Settings:
         "results", None, "a run's folder, or auto: this job's unfinished run, if any", free=True
     )
 
+    lanes: Annotated[int, Range(1, MAX_LANES)] | None = setting(
+        "machine",
+        None,
+        "clients that one compiled call trains side by side (default: 1 on cores; on a GPU, by "
+        "the model and the cohort)",
+    )
     threads: Threads | None = setting(
         "machine", None, "clients that a rank trains at once (default: its cores)", free=True
     )

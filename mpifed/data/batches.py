@@ -2,14 +2,15 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from mpifed.core.protocols import Batch, LocalWork, Rows
+from mpifed.core.protocols import Batch, Rows, RowSource
 from mpifed.core.settings import Settings
 from mpifed.core.streams import permutation, small_seed, stream
+from mpifed.core.trainer import ClientData
 from mpifed.core.trees import row_count, take
 from mpifed.data.federation import Federation
 
@@ -39,20 +40,16 @@ def stretch_of(local_steps: int, epoch_steps: int | None, turn: int) -> tuple[in
 
 @dataclass(frozen=True)
 class Batcher:
+    """Makes each client's data for a round."""
+
     settings: Settings
     data: Federation
     before_read: Callable[[], None] = lambda: None  # may raise, to give the round up
     timed: Callable[[Any], Any] = lambda function: function  # wraps each that reads
 
-    def work(
-        self,
-        turn: int,
-        client: int,
-        share: float,
-        *,
-        epochs: int | None = None,
-        extra: Batch | None = None,
-    ) -> LocalWork:
+    def data_of(
+        self, turn: int, client: int, *, epochs: int | None = None, extra: Batch | None = None
+    ) -> ClientData:
         """A client reads an endless series of shuffled passes over its shard, a stretch a turn.
 
         With epochs, each pass ends in its own short batch. With a number of steps, all batches
@@ -75,13 +72,19 @@ class Batcher:
             return _with_extra(batch, extra, positions - own)
 
         positions = self._series(client, size, before, cuts[1])
-        rows = None
-        if not extra and not settings.augment:
-            shard = self.data.split.rows_of(client)
-            rows = Rows(lambda *steps: shard[positions(*steps)[0]], self._fetch)
-        return self._work(client, share, turn, cuts[0], lambda *s: fetch(*positions(*s)), rows)
 
-    def root_work(self, turn: int, rows: int, steps: int) -> LocalWork:
+        def rows(first: int, stop: int) -> Rows:
+            return Rows(self._source, self.data.split.rows_of(client)[positions(first, stop)[0]])
+
+        read, is_stored = (
+            self.timed(lambda *s: fetch(*positions(*s))),
+            not (extra or settings.augment),
+        )
+        return ClientData(
+            client, self._seed(turn, client), cuts[0], read, rows if is_stored else None
+        )
+
+    def server_data(self, turn: int, rows: int, steps: int) -> ClientData:
         """The server's own training, on clean rows that are drawn once for the run."""
         settings, every_row = self.settings, self.data.split.rows
         root = stream(settings.seed, "root").choice(every_row, min(rows, len(every_row)), False)
@@ -93,23 +96,15 @@ class Batcher:
         def read(first: int, stop: int) -> Batch:
             return self.data.clean_batch(root[positions(first, stop)[0]])
 
-        return self._work(client, 1.0, turn, sizes, read, None)
+        return ClientData(client, self._seed(turn, client), sizes, self.timed(read))
 
     @functools.cached_property
-    def _fetch(self) -> Callable[[np.ndarray], Batch]:
-        return self.timed(functools.partial(self.data.batch, "train"))
+    def _source(self) -> RowSource:
+        source = self.data.source("train")
+        return replace(source, fetch=self.timed(source.fetch))
 
-    def _work(
-        self,
-        client: int,
-        share: float,
-        turn: int,
-        sizes: np.ndarray,
-        read: Callable[[int, int], Batch],
-        rows: Rows | None,
-    ) -> LocalWork:
-        seed = small_seed(self.settings.seed, "model", turn, client)
-        return LocalWork(client, share, seed, sizes, self.timed(read), rows)
+    def _seed(self, turn: int, client: int) -> int:
+        return small_seed(self.settings.seed, "model", turn, client)
 
     def _series(
         self, client: int, size: int, before: int, bounds: list[int]

@@ -2,13 +2,13 @@
 
 import dataclasses
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
 
 from mpifed.core.errors import InputError
-from mpifed.core.protocols import Batch, Head, Problem
+from mpifed.core.protocols import Batch, Head, Problem, RowSource
 from mpifed.core.settings import Settings
 from mpifed.core.specs import Spec
 from mpifed.core.streams import stream
@@ -78,6 +78,21 @@ class Federation:
     def batch(self, split: str, rows: np.ndarray | slice) -> Batch:
         return self._batch(self.examples(split), rows)
 
+    def source(self, split: str) -> RowSource:
+        """The rows of the "test" split, or else those that clients train and validate on."""
+        examples = self.examples(split)
+        source = RowSource(
+            "test" if split == "test" else "train", len(examples), partial(self._batch, examples)
+        )
+        if not self._scales_pixels_only(examples):
+            return source
+        every_byte = np.arange(256, dtype=np.uint8).reshape(1, 16, 16, 1)
+        return dataclasses.replace(
+            source,
+            fetch_pixels=lambda rows: Batch(examples.x[rows], _labels(examples, rows)),
+            pixel_values=transforms.for_model(self._preprocess(every_byte)).reshape(-1),
+        )
+
     def val_rows(self) -> dict[int, np.ndarray]:
         """The rows held out, by client."""
         clients = np.flatnonzero(np.diff(self.split.val_bounds)).tolist()
@@ -112,8 +127,15 @@ class Federation:
             x = transforms.unit_range(x)
         if self._augment and rng:
             x = self._augment(x, rng)
-        y = map_tree(_as_labels, take(examples.y, rows), examples.heads)
-        return Batch(transforms.for_model(self._preprocess(x)), y)
+        return Batch(transforms.for_model(self._preprocess(x)), _labels(examples, rows))
+
+    def _scales_pixels_only(self, examples: Examples) -> bool:
+        """Whether each input of the model follows from one stored byte alone."""
+        spec, x = self.preprocess, examples.x
+        scales = (
+            spec.is_built_in and spec.name == "pixels" and spec.params.keys() <= {"low", "high"}
+        )
+        return scales and isinstance(x, np.ndarray) and x.dtype == np.uint8
 
     @cached_property
     def mixes_pixel_types(self) -> bool:
@@ -141,6 +163,10 @@ class Federation:
             raise InputError("--class-weight balanced needs one class an example; give a list.")
         counts = self.split.label_counts.sum(axis=0)
         return (counts.sum() / np.count_nonzero(counts) / np.maximum(counts, 1)).astype(np.float32)
+
+
+def _labels(examples: Examples, rows: np.ndarray | slice) -> Tree:
+    return map_tree(_as_labels, take(examples.y, rows), examples.heads)
 
 
 def _as_labels(y: np.ndarray, head: Head) -> Tree:

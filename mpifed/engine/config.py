@@ -19,7 +19,6 @@ class TrainerConfig:
     on_gpu: bool = False
     replicas: int = 1
     weights_file: Path | None = None
-    rows: int = 0  # of the training set
     op_threads: int = 1
     shortcuts: bool = True
     is_mixed: bool = False

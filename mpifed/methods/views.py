@@ -110,4 +110,4 @@ class RoundServer(Server, Protocol):
         """A cohort, less the clients that drop out."""
 
     def train(self, groups: Sequence[Group]) -> list[Mean | None]:
-        """Each group's mean, relative to its own start; None if it has no sound update."""
+        """Each group's mean, relative to its own start; None if it has no finite update."""

@@ -39,7 +39,7 @@ def write(folder: Path, checkpoint: Checkpoint, *, keep_last: bool) -> None:
 
 
 def read(folder: Path) -> tuple[Checkpoint, str | None]:
-    """The newest sound checkpoint; and if that is the older one, a note that says why."""
+    """The newest whole checkpoint; and if that is the older one, a note that says why."""
     try:
         return _read(folder / names.CHECKPOINT), None
     except TooNewError:
@@ -48,7 +48,7 @@ def read(folder: Path) -> tuple[Checkpoint, str | None]:
         try:
             older = _read(folder / names.PREVIOUS_CHECKPOINT)
         except InputError:
-            raise InputError(f"{damage} No earlier checkpoint is sound either.") from None
+            raise InputError(f"{damage} No earlier checkpoint is whole either.") from None
         return older, f"{damage} Going on from the checkpoint of round {older.rounds_done}."
 
 

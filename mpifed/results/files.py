@@ -54,7 +54,10 @@ def csv_text(rows: Iterable[Sequence[Any]], whole_numbers_from: int | None = Non
 
 
 class Table:
-    """A CSV file that grows by rows. It is made when the first row comes."""
+    """A CSV file that grows by rows. It is made when the first row comes.
+
+    A file that is there already keeps its own columns, in their order.
+    """
 
     def __init__(self, path: Path, columns: Sequence[str]) -> None:
         self._path, self.columns = path, columns
@@ -62,8 +65,13 @@ class Table:
 
     def append(self, rows: Iterable[Mapping[str, Any]]) -> None:
         if self._file is None:
-            self._file = self._path.open("a", encoding="utf-8", errors="backslashreplace")
-            if self._file.tell() == 0:
+            self._file = self._path.open("a+", encoding="utf-8", errors="backslashreplace")
+            self._file.seek(0)
+            if header := self._file.readline():
+                by_cell = {_cell(column): column for column in self.columns}
+                self.columns = [by_cell.get(cell, cell) for cell in next(csv.reader([header]))]
+                self._file.seek(0, os.SEEK_END)
+            else:
                 self._file.write(csv_text([self.columns]))
         self._file.write(csv_text([row.get(key) for key in self.columns] for row in rows))
         self._file.flush()

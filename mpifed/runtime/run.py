@@ -70,7 +70,7 @@ class TrainingRank(GuardedRank):
         """On rank 0, before the first round of this start."""
 
     def conclude(self, job: Job, writer: RunWriter, collectives: Collectives) -> None:
-        """On rank 0, after the last round, while the workers still take orders."""
+        """On rank 0, after the last round, while the workers still take commands."""
 
     def save_stopped(self) -> None:
         if self._writer:
@@ -86,4 +86,4 @@ class TrainingRank(GuardedRank):
         return f"in round {self._collectives.round}" if self._collectives else super().whereabouts()
 
     def has_advanced(self) -> bool:
-        return bool(self._writer and self._writer.rounds_done > self._began_after)
+        return bool(self._writer and self._writer.state.rounds_done > self._began_after)

@@ -10,7 +10,7 @@ from support import own, shards
 import mpifed
 from mpifed.cluster import resources
 from mpifed.methods.detectors import AccuracyCheck, DistanceRanges, Evidence
-from mpifed.runtime.common import adversary as contest
+from mpifed.runtime.common import defense
 
 SEVEN = {"model": own("small"), "partition": shards(30, 20, 40, 10, 25, 35, 15)}
 KEEPING = SEVEN | {"save_updates": True, "save_weights": True}
@@ -155,7 +155,7 @@ def test_refusals(train, tmp_path, settings, message):
 
 
 def test_a_cohort_past_the_servers_memory_is_refused(train, monkeypatch):
-    monkeypatch.setattr(contest, "free_memory", lambda: 8000)
+    monkeypatch.setattr(defense, "free_memory", lambda: 8000)
     with pytest.raises(mpifed.InputError, match=r"7 clients × 490 weights.*about 3"):
         train(**SEVEN, aggregator="median")
 

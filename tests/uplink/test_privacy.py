@@ -7,8 +7,8 @@ import pytest
 from support import assert_close, own, pictures, shards
 
 import mpifed
-from mpifed.core.protocols import ClientReport
 from mpifed.methods.privacy.accounting import Accountant
+from mpifed.methods.privacy.central import CentralDP
 from mpifed.methods.privacy.mechanisms import (
     AdaptiveClipping,
     FixedClipping,
@@ -16,7 +16,6 @@ from mpifed.methods.privacy.mechanisms import (
     clipped,
 )
 from mpifed.methods.views import Mean
-from mpifed.runtime.steps.privacy import CentralDP
 
 EIGHT = {"model": "softmax", "partition": shards(30, 20, 40, 10, 25, 35, 15, 150)}
 KEEPING = EIGHT | {"save_weights": True, "save_updates": True}
@@ -49,16 +48,13 @@ def test_calibration_and_the_ends():
 
 
 def test_the_worked_round():
-    updates, fits = zip(
-        *(clipped(np.array(u), 1) for u in [(3, 4.0), (0.3, 0.4), (0.0, 0)]), strict=True
-    )
-    reports = [ClientReport(0, 0, 1, 0, 0, 0, 0, False, fits_clip=fit) for fit in fits]
+    norms = np.array([5, 0.5, 0])
+    updates = list(map(clipped, np.array([(3, 4.0), (0.3, 0.4), (0, 0)]), norms, [1] * 3))
     mean = Mean(np.mean(updates, axis=0), np.zeros(0), clients=3)
     for mechanism, next_clip in ((FixedClipping(), 1), (AdaptiveClipping(), 0.975310)):
-        curator = CentralDP(mechanism, Accountant("rdp", 0.5, 0, 1e-5), cohort=4, seed=0)
-        released, clip = curator.release(mean, reports, 1, 1)
+        privacy = CentralDP(mechanism, Accountant("rdp", 0.5, 0, 1e-5), cohort=4, seed=0)
+        released, clip = privacy.release(mean, norms <= 1, 1, 1)
         assert [*released.delta, clip] == pytest.approx([0.225, 0.3, next_clip], abs=1e-6)
-    assert clipped(np.array([np.inf, 1]), 1)[0].tolist() == [0, 0]
 
 
 def test_the_adaptive_count_has_its_noise():

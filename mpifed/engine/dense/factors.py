@@ -13,10 +13,10 @@ from mpifed.engine.dense.network import ACTIVATIONS, Layer
 
 
 class Drift(NamedTuple):
-    """An algorithm's pull, as a step w ← keep·w + shift beside the gradient's."""
+    """A gradient correction, as a step w ← keep·w + shift beside the gradient's."""
 
     keep: float
-    shift: np.ndarray
+    shift: np.ndarray  # a row for each client, or one for all
 
     def mix(self, steps: int, plain: np.ndarray, shifted: np.ndarray) -> np.ndarray:
         """What is linear in w after so many steps, from its values for w and for the shift.
@@ -36,7 +36,7 @@ class Factors:
         self, layer: Layer, flat: np.ndarray, drift: Drift | None, shape: tuple[int, int]
     ) -> None:
         self.layer, self.matrix, self._drift = layer, layer.matrix(flat), drift
-        self._shift = layer.matrix(drift.shift[None]) if drift else self.matrix
+        self._shift = layer.matrix(drift.shift) if drift else self.matrix
         self._extended = np.empty((*shape, self.matrix.shape[-2]), np.float32)
         self._extended[..., layer.inputs :] = 1  # meets the bias
         self.inputs = self._extended[..., : layer.inputs]

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mpifed.core.protocols import Batch, LocalWork
+from mpifed.core.protocols import Batch
+from mpifed.core.trainer import ClientData
 from mpifed.engine.dense.factors import Drift, Factors
 from mpifed.engine.dense.network import Network
 
@@ -17,21 +18,21 @@ class Stack:
         network: Network,
         flat: np.ndarray,
         drift: Drift | None,
-        works: Sequence[LocalWork],
+        clients: Sequence[ClientData],
         steps: slice,
         batch: Batch,
         lr: float,
     ) -> None:
-        sizes = np.array([work.batch_sizes[steps] for work in works])
+        sizes = np.array([data.batch_sizes[steps] for data in clients])
         self._network, self._full = network, int(sizes.max())
-        shape = len(works), sizes.shape[1] * self._full
+        shape = len(clients), sizes.shape[1] * self._full
         self.factors = [Factors(layer, flat, drift, shape) for layer in network.layers]
         # A short batch is filled up with rows that weigh nothing.
         self._real = (np.arange(self._full) < sizes[..., None]).reshape(shape)
         self._weights = self._real.astype(np.float32)
         self._outputs, self._targets = np.zeros((2, *self.factors[-1].errors.shape), np.float32)
         self._place(batch)
-        self._drop_out([[work.seed, steps.start] for work in works])
+        self._drop_out([[data.seed, steps.start] for data in clients])
         by_row = np.repeat(-lr * network.error_scale / sizes, self._full, axis=1)
         self._rates = (self._weights * by_row.astype(np.float32))[..., None]
 

@@ -1,17 +1,18 @@
-"""Training blocks of clients in stacks.
+"""Training a batch of clients in stacks.
 
-The small clients of a block share the first weights throughout, and only their sum is formed.
+Small clients that are added up share the first weights throughout, and only their sum is formed.
 Large ones have weights of their own, and give the same bits whoever else is in their stack.
 """
 
+import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from threadpoolctl import threadpool_info
 
-from mpifed.core.protocols import GradientCorrection, LocalResult, LocalWork, Scores
+from mpifed.core.trainer import ClientBatch, ClientData, Trained, Wanted
 from mpifed.engine.dense.factors import Drift
 from mpifed.engine.dense.network import Network
 from mpifed.engine.dense.stack import Stack
@@ -23,7 +24,14 @@ _WINDOWS_READ_AT_ONCE = 3
 _STACK_WEIGHTS = 2_000_000
 
 
-def blocks_at_once(weights: int, batch_size: int) -> int:
+class _Done(NamedTuple):
+    scores: np.ndarray
+    squares: np.ndarray
+    summand: np.ndarray | None  # one client of a small stack brings that of all
+    update: np.ndarray | None
+
+
+def clients_at_once(weights: int, batch_size: int) -> int:
     """A stack shares Python's overhead, which counts only in small steps on small models."""
     return max(1, min(8, _STACK_WEIGHTS // weights)) if batch_size <= _WINDOW_ROWS else 1
 
@@ -33,123 +41,118 @@ def blas_repeats() -> bool:
     return all(library["internal_api"] != "mkl" for library in threadpool_info())
 
 
-class _Done(NamedTuple):
-    result: LocalResult
-    summand: np.ndarray | None  # of its block; one client of a small stack brings that of all
-    trained: np.ndarray | None
+@np.errstate(all="ignore")  # a client that overflows is reported as diverged
+def train(network: Network, clients: ClientBatch, wanted: Wanted) -> Trained:
+    done: dict[int, _Done] = {}
+    for is_small, positions in _stacks(clients, wanted):
+        run = _train_small if is_small else _train_large
+        done.update(zip(positions, run(network, clients, positions, wanted), strict=True))
+    in_order = [done[k] for k in range(len(clients))]
+    summands = [own.summand for own in in_order if own.summand is not None]
+    for summand in summands[1:]:
+        summands[0] += summand
+    return Trained(
+        scores=np.array([own.scores for own in in_order]),
+        squares=np.array([own.squares for own in in_order]),
+        total=summands[0] if summands else None,
+        updates={k: own.update for k, own in enumerate(in_order) if own.update is not None},
+    )
 
 
-class DenseTraining:
-    """One call of `Trainer.train`."""
+def _stacks(clients: ClientBatch, wanted: Wanted) -> Iterator[tuple[bool, list[int]]]:
+    """The positions of the clients that take their steps together, and whether they are small."""
+    # A small stack knows its norms only roughly, which is not enough to clip by.
+    may_share = not clients.correction.terms and (clients.clip == math.inf or not wanted.total)
+    is_one_sum = wanted.total and clients.start_alike
+    mus = np.broadcast_to(clients.correction.mu, len(clients)).tolist()
+    stacks: dict[tuple[object, ...], list[int]] = defaultdict(list)
+    for k, data in enumerate(clients.data):
+        steps, batch = len(data.batch_sizes), int(data.batch_sizes[0])
+        if may_share and steps * batch <= _SMALL_CLIENT_ROWS:
+            stacks[True, steps, batch.bit_length(), None if is_one_sum else k].append(k)
+        else:
+            stacks[False, data.batch_sizes.tobytes(), mus[k]].append(k)
+    for (is_small, *_), positions in stacks.items():
+        batch = int(clients.data[positions[0]].batch_sizes[0])
+        most = len(positions) if is_small else clients_at_once(clients.start.shape[-1], batch)
+        for first in range(0, len(positions), most):
+            yield bool(is_small), positions[first : first + most]
 
-    def __init__(
-        self,
-        network: Network,
-        start: np.ndarray,
-        lr: float,
-        limits: np.ndarray,
-        pull: GradientCorrection,
-        on_trained: Callable[[int, np.ndarray], None] | None,
-    ) -> None:
-        self._network, self._start, self._lr, self._limits = network, start, lr, limits
-        self._drift, self._on_trained = _drift(pull, lr), on_trained
-        self._sizes = np.array([size for layer in network.layers for size in layer.tensor_sizes])
 
-    @np.errstate(all="ignore")  # a client that overflows is reported as diverged
-    def run(
-        self, blocks: Sequence[Sequence[LocalWork]]
-    ) -> list[tuple[np.ndarray, list[LocalResult]]]:
-        stacks: dict[tuple[object, ...], list[tuple[int, int]]] = defaultdict(list)
-        for number, block in enumerate(blocks):
-            for place, work in enumerate(block):
-                steps, batch = len(work.batch_sizes), int(work.batch_sizes[0])
-                if steps * batch <= _SMALL_CLIENT_ROWS and not self._drift:
-                    stacks["small", number, steps, batch.bit_length()].append((number, place))
-                else:
-                    stacks["large", work.batch_sizes.tobytes()].append((number, place))
+def _train_small(
+    network: Network, clients: ClientBatch, positions: list[int], wanted: Wanted
+) -> Iterator[_Done]:
+    data = [clients.data[k] for k in positions]
+    start, steps = _rows(clients.start, positions[:1])[0], slice(0, len(data[0].batch_sizes))
+    stack = _stack(network, start, None, data, steps, clients.lr)
+    stack.descend(0, steps.stop)
+    squares = np.stack([part for own in stack.factors for part in own.squares()], axis=1)
+    scores = stack.scores()
 
-        done: dict[tuple[int, int], _Done] = {}
-        for (kind, *_), places in stacks.items():
-            works = [blocks[number][place] for number, place in places]
-            own = self._small(works) if kind == "small" else self._in_turns(works)
-            done.update(zip(places, own, strict=True))
-        return [
-            self._summed(block, [done.pop((number, place)) for place in range(len(block))])
-            for number, block in enumerate(blocks)
-        ]
+    def change(some: slice) -> np.ndarray:
+        return np.concatenate([own.change(some) for own in stack.factors], axis=None)
 
-    def _summed(
-        self, block: Sequence[LocalWork], done: list[_Done]
-    ) -> tuple[np.ndarray, list[LocalResult]]:
-        total, *others = (own.summand for own in done if own.summand is not None)
-        for summand in others:
-            total += summand
-        for work, own in zip(block, done, strict=True):
-            if self._on_trained and own.trained is not None:
-                self._on_trained(work.client, own.trained)
-        return total, [own.result for own in done]
-
-    def _small(self, works: list[LocalWork]) -> Iterator[_Done]:
-        steps = slice(0, len(works[0].batch_sizes))
-        stack = self._stack(self._start, works, steps)
-        stack.descend(0, steps.stop)
-        squares = np.stack([part for own in stack.factors for part in own.squares()], axis=1)
-        results = self._results(stack.scores(), squares)
-
-        def change(clients: slice) -> np.ndarray:
-            return np.concatenate([own.change(clients) for own in stack.factors], axis=None)
-
-        trained = [
-            self._start + change(slice(index, index + 1)) if self._on_trained else None
-            for index in range(len(works))
-        ]
-        lost = [index for index, result in enumerate(results) if result.diverged]
-        shares = np.array([work.share for work in works], np.float32)[:, None, None]
+    updates = [
+        change(slice(index, index + 1)) if k in wanted.updates else None
+        for index, k in enumerate(positions)
+    ]
+    summands: list[np.ndarray | None] = [None] * len(data)
+    if wanted.total:
+        lost = np.flatnonzero(~np.isfinite(squares).all(axis=1))
         for own in stack.factors:
             own.inputs[lost], own.errors[lost] = 0, 0
-            own.errors *= shares
-        return map(_Done, results, [change(slice(None)), *[None] * len(works)], trained)
-
-    def _in_turns(self, works: list[LocalWork]) -> Iterator[_Done]:
-        most = blocks_at_once(len(self._start), int(works[0].batch_sizes[0]))
-        for first in range(0, len(works), most):
-            yield from self._large(works[first : first + most])
-
-    def _large(self, works: list[LocalWork]) -> Iterator[_Done]:
-        sizes = works[0].batch_sizes
-        stride = max(1, _WINDOW_ROWS // int(sizes[0]))
-        at_once = stride * _WINDOWS_READ_AT_ONCE if sizes[0] <= _WINDOW_ROWS else 1
-        flats, scores = np.tile(self._start, (len(works), 1)), np.zeros((len(works), 3))
-        for first in range(0, len(sizes), at_once):
-            count = min(at_once, len(sizes) - first)
-            stack = self._stack(flats, works, slice(first, first + count))
-            for taken in range(0, count, stride):
-                stack.descend(taken, steps := min(stride, count - taken))
-                for own in stack.factors:
-                    own.close(steps)
-            scores += stack.scores()
-        for work, flat, own_scores in zip(works, flats, scores, strict=True):
-            update = flat - self._start
-            squares = [part @ part for part in np.split(update, np.cumsum(self._sizes)[:-1])]
-            [result] = self._results(own_scores[None], np.array([squares]))
-            update *= work.share
-            summand = np.zeros_like(update) if result.diverged else update
-            yield _Done(result, summand, flat if self._on_trained else None)
-
-    def _stack(self, flat: np.ndarray, works: list[LocalWork], steps: slice) -> Stack:
-        batch = read_together([(work, steps.start, steps.stop) for work in works])
-        return Stack(self._network, flat, self._drift, works, steps, batch, self._lr)
-
-    def _results(self, scores: np.ndarray, squares: np.ndarray) -> list[LocalResult]:
-        """From a row for each client: its scores, and its update's squared norm in each tensor."""
-        sound = (squares <= np.square(self._limits)).all(axis=1)  # false for nan too
-        norms, sizes = np.sqrt(squares.sum(axis=1)), np.sqrt((squares / self._sizes).mean(axis=1))
-        own = map(Scores._make, scores.tolist())
-        columns = zip(own, norms.tolist(), sizes.tolist(), (~sound).tolist(), strict=True)
-        return [LocalResult(sums.loss, sums.accuracy, *rest) for sums, *rest in columns]
+            own.errors *= clients.shares[positions].astype(np.float32)[:, None, None]
+        summands[0] = change(slice(None))
+    return map(_Done, scores, squares, summands, updates)
 
 
-def _drift(pull: GradientCorrection, lr: float) -> Drift | None:
-    terms = [lr * pull.mu * pull.anchor] if pull.mu and pull.anchor is not None else []
-    terms += [] if pull.offset is None else [-lr * pull.offset]
-    return Drift(1 - lr * pull.mu, sum(terms[1:], terms[0])) if terms else None
+def _train_large(
+    network: Network, clients: ClientBatch, positions: list[int], wanted: Wanted
+) -> Iterator[_Done]:
+    data, drift = [clients.data[k] for k in positions], _drift(clients, positions)
+    sizes, starts = data[0].batch_sizes, _rows(clients.start, positions)
+    stride = max(1, _WINDOW_ROWS // int(sizes[0]))
+    at_once = stride * _WINDOWS_READ_AT_ONCE if sizes[0] <= _WINDOW_ROWS else 1
+    flats, scores = np.repeat(starts, len(data) // len(starts), axis=0), np.zeros((len(data), 3))
+    for first in range(0, len(sizes), at_once):
+        count = min(at_once, len(sizes) - first)
+        stack = _stack(network, flats, drift, data, slice(first, first + count), clients.lr)
+        for taken in range(0, count, stride):
+            stack.descend(taken, steps := min(stride, count - taken))
+            for own in stack.factors:
+                own.close(steps)
+        scores += stack.scores()
+    flats -= starts
+    bounds = np.cumsum([size for layer in network.layers for size in layer.tensor_sizes])[:-1]
+    for k, update, own_scores in zip(positions, flats, scores, strict=True):
+        squares, summand = np.array([part @ part for part in np.split(update, bounds)]), None
+        if wanted.total:
+            norm = math.sqrt(squares.sum(dtype=float))
+            share = float(clients.shares[k]) * (clients.clip / norm if norm > clients.clip else 1)
+            summand = update * share if math.isfinite(norm) else np.zeros_like(update)
+        yield _Done(own_scores, squares, summand, update if k in wanted.updates else None)
+
+
+def _stack(
+    network: Network,
+    flat: np.ndarray,
+    drift: Drift | None,
+    data: Sequence[ClientData],
+    steps: slice,
+    lr: float,
+) -> Stack:
+    batch = read_together([(own, steps.start, steps.stop) for own in data])
+    return Stack(network, flat, drift, data, steps, batch, lr)
+
+
+def _drift(clients: ClientBatch, positions: list[int]) -> Drift | None:
+    anchor, mus, offset = clients.correction
+    lr, mu = clients.lr, float(np.broadcast_to(mus, len(clients))[positions[0]])
+    terms = [lr * mu * _rows(anchor, positions)] if mu and anchor is not None else []
+    terms += [] if offset is None else [-lr * _rows(offset, positions)]
+    return Drift(1 - lr * mu, sum(terms[1:], terms[0])) if terms else None
+
+
+def _rows(term: np.ndarray, positions: list[int]) -> np.ndarray:
+    """These clients' rows of a term, or the one row that all share."""
+    return term[None] if term.ndim == 1 else term[positions]

@@ -3,7 +3,7 @@
 import inspect
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from mpifed.core.catalog import Catalog
@@ -14,6 +14,7 @@ from mpifed.core.user_code import blame
 _KERAS_CLASSES = (
     "SGD Adam AdamW Adadelta Adafactor Adagrad Adamax Ftrl Lamb Lion Muon Nadam RMSprop".split()
 )
+_NOT_EXTRAS = ("name", "learning_rate", "ema_momentum")
 
 
 def _factory(class_name: str) -> Callable[..., Any]:
@@ -66,3 +67,13 @@ def make_optimizer(spec: Spec, lr: float, scales_loss: bool = False) -> Any:
     if scales_loss and not isinstance(optimizer, optimizers.LossScaleOptimizer):
         return optimizers.LossScaleOptimizer(optimizer)  # as compile() does for float16
     return optimizer
+
+
+def is_plain_sgd(optimizer: Any, trainable: Sequence[Any]) -> bool:
+    """Whether a step is w − lr·g and nothing else, so that the optimiser has no state."""
+    import keras
+
+    if type(optimizer) is not keras.optimizers.SGD:
+        return False
+    extras = any(value for key, value in optimizer.get_config().items() if key not in _NOT_EXTRAS)
+    return not extras and all(v.constraint is None and v.dtype == "float32" for v in trainable)

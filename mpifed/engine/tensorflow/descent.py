@@ -8,8 +8,7 @@ import tensorflow as tf
 
 from mpifed.core.protocols import GradientRule
 from mpifed.engine.keras.objective import Measured
-
-_NOT_EXTRAS = ("name", "learning_rate", "ema_momentum")
+from mpifed.engine.keras.optimizers import is_plain_sgd
 
 
 class Descent:
@@ -83,13 +82,6 @@ class Descent:
 
 def _dense(gradient: Any, variable: keras.Variable) -> tf.Tensor:
     return tf.zeros(variable.shape) if gradient is None else tf.convert_to_tensor(gradient)
-
-
-def is_plain_sgd(optimizer: Any, trainable: Sequence[keras.Variable]) -> bool:
-    if type(optimizer) is not keras.optimizers.SGD:
-        return False
-    extras = any(value for key, value in optimizer.get_config().items() if key not in _NOT_EXTRAS)
-    return not extras and all(v.constraint is None and v.dtype == "float32" for v in trainable)
 
 
 def _descend(pairs: Sequence[tuple[Any, keras.Variable]], lr: tf.Tensor) -> None:

@@ -6,36 +6,43 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from mpifed.core.protocols import Batch, Problem, Rows
+from mpifed.core.protocols import Batch, RowSource
 from mpifed.core.trees import leaves, map_tree
 from mpifed.engine.reading import Span, read_together, rows_of
 
 MAX_RESIDENT_BYTES = 1 << 30  # several ranks may share a device
 
 
-def fits_device(problem: Problem, rows: int) -> bool:
-    arrays = leaves(problem.sample.x) + leaves(problem.sample.y)
-    return rows * sum(array[0].nbytes for array in arrays) <= MAX_RESIDENT_BYTES
-
-
 class Reader:
-    """With `rows`, the whole set is copied to the device on first use. Else all is streamed."""
+    """With a device, a training set that fits is copied there on first use. Else it is streamed."""
 
-    def __init__(self, rows: int, device: str) -> None:
-        self._rows, self._device = rows, device
+    def __init__(self, device: str | None) -> None:
+        self._device, self._may_fit = device, device is not None
         self._resident: Batch | None = None
         self._copying = threading.Lock()
 
     def read(self, spans: Sequence[Span]) -> Batch:
-        source = spans[0][0].rows
-        if not self._rows or not source or (rows := rows_of(spans)) is None:
-            return read_together(spans)
-        parts = self._whole(source)
-        return Batch(*(map_tree(lambda array: tf.gather(array, rows), part) for part in parts))
+        rows = rows_of(spans) if self._may_fit else None
+        if not rows or not (whole := self._whole(rows.source)):
+            return self.converted(read_together(spans))
+        numbers = rows.indices.astype(np.int64)
+        return Batch(*(map_tree(lambda array: tf.gather(array, numbers), part) for part in whole))
 
-    def _whole(self, source: Rows) -> Batch:
+    def converted(self, batch: Batch) -> Batch:
+        """With int64 in place of int32, which TensorFlow would keep in the host's memory."""
+
+        def widened(array: np.ndarray) -> np.ndarray:
+            return array.astype(np.int64) if array.dtype == np.int32 else array
+
+        return Batch(*(map_tree(widened, part) for part in batch)) if self._device else batch
+
+    def _whole(self, source: RowSource) -> Batch | None:
         with self._copying, tf.device(self._device):
-            if self._resident is None:
-                parts = source.fetch(np.arange(self._rows))
-                self._resident = Batch(*(map_tree(tf.identity, part) for part in parts))
+            if self._resident is None and self._may_fit:
+                row = self.converted(source.fetch(slice(1)))
+                row_bytes = sum(array.nbytes for part in row for array in leaves(part))
+                self._may_fit = source.count * row_bytes <= MAX_RESIDENT_BYTES
+                if self._may_fit:
+                    parts = self.converted(source.fetch(slice(None)))
+                    self._resident = Batch(*(map_tree(tf.identity, part) for part in parts))
             return self._resident

@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from mpifed.core.layout import Layout
+from mpifed.core.protocols import Batch
 from mpifed.core.trees import Tree, map_tree
 from mpifed.engine.config import TrainerConfig
 from mpifed.engine.keras.objective import Measured, Objective
@@ -30,13 +31,13 @@ class Replica:
         optimizer: Any,
         config: TrainerConfig,
         layout: Layout,
-        tape: BufferFormat,
+        buffer_format: BufferFormat,
     ) -> None:
         self._objective, self._layout = objective, layout
-        self._format, self._sample = tape, config.problem.sample
+        self._format, self._sample = buffer_format, config.problem.sample
         weights = objective.model.weights
         self._shared = [weights[index] for index in layout.slices]
-        self._sizes = [place.stop - place.start for place in layout.slices.values()]
+        self._sizes = layout.sizes
         self._trainables = len(layout.indices("trainable"))
         self.device = self._shared[0].value.device
         self._random = RandomState(objective.model)
@@ -44,7 +45,7 @@ class Replica:
         self._descent = Descent(optimizer, self._shared[:cut], self._shared[cut:], config.rule)
         scratch = [w for w in weights if "float" not in w.dtype] + self._descent.variables
         self._fresh = [(variable, _initial_value(variable)) for variable in scratch]
-        self._moment_forms = [tf.TensorSpec(variable.shape, variable.dtype) for variable in scratch]
+        self._state_forms = [tf.TensorSpec(variable.shape, variable.dtype) for variable in scratch]
         self._steppers: dict[tuple[bool, frozenset[str]], Any] = {}
         self._loops: dict[frozenset[str], Any] = {}
 
@@ -64,8 +65,10 @@ class Replica:
         if (key := frozenset(terms)) not in self._loops:
             steps, padded = self._format.steps, self._format.padded
             flat, ints = tf.TensorSpec([self._layout.size]), tf.TensorSpec([steps + 1], tf.int32)
-            tape = StepBuffer(
-                *self._rows(steps * self._format.batch_size if padded else None),
+            buffer = StepBuffer(
+                *self._rows(
+                    steps * self._format.batch_size if padded else None, self._format.sample
+                ),
                 row_bounds=ints,
                 step_bounds=ints,
                 seeds=ints,
@@ -73,10 +76,10 @@ class Replica:
                 clients=tf.TensorSpec([], tf.int32),
                 continues=tf.TensorSpec([], tf.bool),
             )
-            limits, lr = tf.TensorSpec([len(self._sizes)]), tf.TensorSpec([])
+            number = tf.TensorSpec([])
             forms = {name: tf.TensorSpec(term.shape) for name, term in terms.items()}
             self._loops[key] = self._trace(
-                self._play, flat, flat, limits, lr, forms, tape, xla=padded
+                self._play, flat, flat, number, number, forms, buffer, xla=padded
             )
         return self._loops[key]
 
@@ -87,7 +90,7 @@ class Replica:
             flat, number = tf.TensorSpec([self._layout.size]), tf.TensorSpec([])
             inputs = (
                 flat,
-                self._moment_forms,
+                self._state_forms,
                 *self._rows(None),
                 number,
                 number,
@@ -101,16 +104,16 @@ class Replica:
     def resume(self) -> Any:
         """Set up a client from flat weights, a seed and its optimiser's earlier state."""
 
-        def reset(flat: tf.Tensor, seed: tf.Tensor, moments: Sequence[tf.Tensor]) -> None:
-            self._reset(self._unflatten(flat), seed, moments)
+        def reset(flat: tf.Tensor, seed: tf.Tensor, state: Sequence[tf.Tensor]) -> None:
+            self._reset(self._unflatten(flat), seed, state)
 
-        forms = tf.TensorSpec([self._layout.size]), tf.TensorSpec([], tf.int32), self._moment_forms
+        forms = tf.TensorSpec([self._layout.size]), tf.TensorSpec([], tf.int32), self._state_forms
         return self._trace(reset, *forms)
 
-    def moments(self) -> list[np.ndarray]:
+    def optimizer_state(self) -> list[np.ndarray]:
         return [np.asarray(variable.numpy()) for variable, _ in self._fresh]
 
-    def fresh_moments(self) -> list[tf.Tensor]:
+    def fresh_optimizer_state(self) -> list[tf.Tensor]:
         return [tf.broadcast_to(value, variable.shape) for variable, value in self._fresh]
 
     def flat_weights(self) -> np.ndarray:
@@ -127,59 +130,62 @@ class Replica:
         self,
         start: tf.Tensor,
         total: tf.Tensor,
-        limits: tf.Tensor,
+        clip: tf.Tensor,
         lr: tf.Tensor,
         terms: Mapping[str, tf.Tensor],
-        tape: StepBuffer,
+        buffer: StepBuffer,
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """Train the tape's clients, and add share × update of each to `total`.
+        """Train the buffer's clients, and add share × clipped update of each to `total`.
 
-        Also gives a row for each: examples, summed loss, correct, the update's squared norm, the
-        mean over trainable tensors of its mean square, and whether it is sound.
+        Also gives a row for each: examples, summed loss, correct, and the update's squared norm
+        in each tensor.
         """
         origin = self._unflatten(start)
         by_tensor = self._by_tensor(terms)
 
         def train_client(k: tf.Tensor, sums: list[tf.Tensor], rows: tf.Tensor) -> tuple[Any, ...]:
-            tf.cond(tape.continues, lambda: None, lambda: self._reset(origin, tape.seeds[k]))
+            tf.cond(buffer.continues, lambda: None, lambda: self._reset(origin, buffer.seeds[k]))
             self._descent.set_rate(lr)
             _, scores = tf.while_loop(
-                lambda step, _: step < tape.step_bounds[k + 1],
-                lambda step, scores: (step + 1, scores + self._step(tape, step, lr, by_tensor)),
-                (tape.step_bounds[k], tf.zeros(3)),
+                lambda step, _: step < buffer.step_bounds[k + 1],
+                lambda step, scores: (step + 1, scores + self._step(buffer, step, lr, by_tensor)),
+                (buffer.step_bounds[k], tf.zeros(3)),
                 parallel_iterations=1,
             )
             trained = [tf.cast(variable.value, tf.float32) for variable in self._shared]
             updates = [after - before for after, before in zip(trained, origin, strict=True)]
             squares = tf.stack([2 * tf.nn.l2_loss(update) for update in updates])
-            sound = tf.reduce_all(squares <= tf.square(limits))  # false for nan too
+            finite = tf.reduce_all(tf.math.is_finite(squares))
+            norm = tf.sqrt(tf.reduce_sum(squares))
+            share = buffer.shares[k] * tf.where(norm > clip, clip / norm, 1.0)
             sums = [
-                tf.where(sound, part + tape.shares[k] * update, part)
+                tf.where(finite, part + share * update, part)
                 for part, update in zip(sums, updates, strict=True)
             ]
-            mean_squares = (squares / self._sizes)[: self._trainables]
-            sizes = [tf.reduce_sum(squares), tf.reduce_mean(mean_squares)]
-            row = tf.concat([scores, [*sizes, tf.cast(sound, tf.float32)]], 0)
+            row = tf.concat([scores, squares], 0)
             return k + 1, sums, tf.tensor_scatter_nd_update(rows, [[k]], [row])
 
         _, sums, rows = tf.while_loop(
-            lambda k, *_: k < tape.clients,
+            lambda k, *_: k < buffer.clients,
             train_client,
-            (0, self._unflatten(total), tf.zeros((self._format.steps, 6))),
+            (0, self._unflatten(total), tf.zeros((self._format.steps, 3 + len(self._sizes)))),
             parallel_iterations=1,
         )
         return self._flatten(sums), rows
 
     def _step(
-        self, tape: StepBuffer, step: tf.Tensor, lr: tf.Tensor, terms: Mapping[str, Any]
+        self, buffer: StepBuffer, step: tf.Tensor, lr: tf.Tensor, terms: Mapping[str, Any]
     ) -> tf.Tensor:
-        first, stop = tape.row_bounds[step], tape.row_bounds[step + 1]
+        first, stop = buffer.row_bounds[step], buffer.row_bounds[step + 1]
         if self._format.padded:  # a short batch repeats its last row, with weight zero
             rows = first + tf.range(self._format.batch_size)
             rows, real = tf.minimum(rows, stop - 1), tf.cast(rows < stop, tf.float32)
         else:
             rows, real = tf.range(first, stop), None
-        x, y = (map_tree(lambda array: tf.gather(array, rows), part) for part in (tape.x, tape.y))
+        x, y = (
+            map_tree(lambda array: tf.gather(array, rows), part) for part in (buffer.x, buffer.y)
+        )
+        x = map_tree(lambda array, like: tf.cast(array, like.dtype), x, self._sample.x)
         return self._descent.step(
             lambda: self._objective.measure(x, y, training=True, real=real), lr, terms
         )
@@ -188,7 +194,7 @@ class Replica:
         self,
         training: bool,
         flat: tf.Tensor,
-        moments: Sequence[tf.Tensor],
+        state: Sequence[tf.Tensor],
         x: Tree,
         y: Tree,
         lr: tf.Tensor,
@@ -196,13 +202,13 @@ class Replica:
         seed: tf.Tensor,
         terms: Mapping[str, tf.Tensor],
     ) -> tuple[tf.Tensor, list[tf.Tensor], tf.Tensor]:
-        """One step on `sign` times the loss. Gives the weights, the moments and the scores."""
+        """One step on `sign` times the loss. Gives the weights, the state and the scores."""
 
         def measure() -> Measured:
             measured = self._objective.measure(x, y, training=training)
             return measured._replace(loss=sign * measured.loss)
 
-        self._reset(self._unflatten(flat), seed, moments)
+        self._reset(self._unflatten(flat), seed, state)
         self._descent.set_rate(lr)
         scores = self._descent.step(measure, lr, self._by_tensor(terms))
         after = [tf.identity(variable.value) for variable, _ in self._fresh]
@@ -218,22 +224,25 @@ class Replica:
         return measured.scores, self._objective.outputs[0].predictions(measured.first_output)
 
     def _reset(
-        self, origin: Sequence[tf.Tensor], seed: tf.Tensor, moments: Sequence[tf.Tensor] = ()
+        self, origin: Sequence[tf.Tensor], seed: tf.Tensor, state: Sequence[tf.Tensor] = ()
     ) -> None:
         self._assign(origin)
         self._random.reseed(seed)
-        for (variable, _), value in zip(self._fresh, moments or self.fresh_moments(), strict=True):
+        for (variable, _), value in zip(
+            self._fresh, state or self.fresh_optimizer_state(), strict=True
+        ):
             variable.assign(value)
 
     def _assign(self, values: Sequence[tf.Tensor]) -> None:
         for variable, value in zip(self._shared, values, strict=True):
             variable.value.assign(tf.cast(value, variable.dtype))
 
-    def _rows(self, count: int | None) -> tuple[Tree, Tree]:
+    def _rows(self, count: int | None, sample: Batch | None = None) -> tuple[Tree, Tree]:
         def form(array: np.ndarray) -> tf.TensorSpec:
             return tf.TensorSpec((count, *array.shape[1:]), array.dtype)
 
-        return map_tree(form, self._sample.x), map_tree(form, self._sample.y)
+        x, y = sample or self._sample
+        return map_tree(form, x), map_tree(form, y)
 
     def _unflatten(self, flat: tf.Tensor) -> list[tf.Tensor]:
         """The tensors of the whole buffer, or of its trainable part."""

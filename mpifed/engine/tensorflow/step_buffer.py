@@ -1,4 +1,4 @@
-"""Tapes: the steps of one or more clients, packed for one call of the compiled loop."""
+"""Step buffers: the steps of one or more clients, packed for one call of the compiled loop."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mpifed.core.protocols import Batch, LocalWork
+from mpifed.core.protocols import Batch
+from mpifed.core.trainer import ClientBatch, ClientData
 from mpifed.core.trees import Tree, leaves, map_tree
 
 _MAX_STEPS = 64
@@ -27,19 +28,22 @@ class StepBuffer(NamedTuple):
 class Stretch(NamedTuple):
     """A client's steps from `first` up to `stop`."""
 
-    work: LocalWork
+    data: ClientData
     first: int
     stop: int
+    share: float
+    continues: bool  # the replica holds this client's state already
 
     @property
     def is_last(self) -> bool:
-        return self.stop == len(self.work.batch_sizes)
+        return self.stop == len(self.data.batch_sizes)
 
 
 @dataclass(frozen=True)
 class BufferFormat:
-    """With `padded`, every tape has the same shapes, so that XLA compiles once."""
+    """With `padded`, every buffer has the same shapes, so that XLA compiles once."""
 
+    sample: Batch  # shows the types in a buffer
     batch_size: int
     steps: int
     padded: bool
@@ -48,26 +52,27 @@ class BufferFormat:
     def fitting(cls, sample: Batch, batch_size: int, padded: bool) -> "BufferFormat":
         row_bytes = sum(array[0].nbytes for array in leaves(sample.x) + leaves(sample.y))
         steps = min(_MAX_STEPS, max(1, _MAX_BYTES // (row_bytes * batch_size)))
-        return cls(batch_size, steps, padded)
+        return cls(sample, batch_size, steps, padded)
 
-    def cut(self, block: Sequence[LocalWork]) -> Iterator[list[Stretch]]:
-        """Short clients share a tape, and a long one gets several to itself."""
+    def cut(self, clients: ClientBatch, is_resumed: bool) -> Iterator[list[Stretch]]:
+        """Short clients share a buffer, and a long one gets several to itself."""
         shared: list[Stretch] = []
-        for work in block:
-            steps = len(work.batch_sizes)
+        for data, share in zip(clients.data, clients.shares.tolist(), strict=True):
+            steps = len(data.batch_sizes)
             if shared and sum(stretch.stop for stretch in shared) + steps > self.steps:
                 yield shared
                 shared = []
             if steps <= self.steps:
-                shared.append(Stretch(work, 0, steps))
+                shared.append(Stretch(data, 0, steps, share, is_resumed))
                 continue
             for first in range(0, steps, self.steps):
-                yield [Stretch(work, first, min(first + self.steps, steps))]
+                stop = min(first + self.steps, steps)
+                yield [Stretch(data, first, stop, share, is_resumed or first > 0)]
         if shared:
             yield shared
 
     def pack(self, stretches: Sequence[Stretch], batch: Batch) -> StepBuffer:
-        sizes = np.concatenate([s.work.batch_sizes[s.first : s.stop] for s in stretches])
+        sizes = np.concatenate([s.data.batch_sizes[s.first : s.stop] for s in stretches])
 
         def filled(array: np.ndarray) -> np.ndarray:
             longer = np.empty((self.steps * self.batch_size, *array.shape[1:]), array.dtype)
@@ -84,8 +89,8 @@ class BufferFormat:
             y=map_tree(filled, batch.y) if self.padded else batch.y,
             row_bounds=column(np.cumsum([0, *sizes]), np.int32),
             step_bounds=column(np.cumsum([0, *(s.stop - s.first for s in stretches)]), np.int32),
-            seeds=column([s.work.seed for s in stretches], np.int32),
-            shares=column([s.work.share * s.is_last for s in stretches], np.float32),
+            seeds=column([s.data.seed for s in stretches], np.int32),
+            shares=column([s.share * s.is_last for s in stretches], np.float32),
             clients=np.array(len(stretches), np.int32),
-            continues=np.array(stretches[0].first > 0 or bool(stretches[0].work.moments)),
+            continues=np.array(stretches[0].continues),
         )

@@ -1,37 +1,33 @@
-"""The Trainer for Keras models: a replica for each thread, fed with tapes."""
+"""The Trainer on TensorFlow: a replica for each thread, which trains one client after another."""
 
-import math
 import queue
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from mpifed.core.errors import ClientError, InputError
-from mpifed.core.layout import Weights
-from mpifed.core.protocols import (
-    Batch,
+from mpifed.core.errors import ClientError
+from mpifed.core.protocols import Batch, Rows, Scores
+from mpifed.core.trainer import (
+    ClientBatch,
     GradientCorrection,
-    LocalResult,
-    LocalWork,
-    Scores,
+    OptimizerState,
     Stepped,
+    Tested,
+    Trained,
+    Wanted,
 )
 from mpifed.core.user_code import blame
 from mpifed.engine.config import TrainerConfig
-from mpifed.engine.dense.recognition import network_of
-from mpifed.engine.dense.training import DenseTraining, blas_repeats, blocks_at_once
 from mpifed.engine.keras import models
 from mpifed.engine.keras.objective import Objective
-from mpifed.engine.keras.optimizers import make_optimizer
-from mpifed.engine.tensorflow.descent import is_plain_sgd
-from mpifed.engine.tensorflow.device_data import Reader, fits_device
+from mpifed.engine.keras.trainer import KerasTrainer
+from mpifed.engine.tensorflow.device_data import Reader
 from mpifed.engine.tensorflow.replica import Replica
 from mpifed.engine.tensorflow.startup import mixed_policy
 from mpifed.engine.tensorflow.step_buffer import BufferFormat, Stretch
@@ -48,140 +44,110 @@ _XLA_LAYERS = {
 _MAX_PADDED_BATCH = 256  # beyond it, padding a short batch costs more than XLA saves
 
 
-class TensorFlowTrainer:
+class TensorFlowTrainer(KerasTrainer):
     def __init__(self, config: TrainerConfig) -> None:
-        self._config, self.blocks_at_once = config, 1
         self._devices = tf.config.list_logical_devices("GPU" if config.on_gpu else "CPU")
-        self._policy = mixed_policy(config.on_gpu) if config.is_mixed else None
-        self._first = self._build(0)
-        model = self._first.model
-        self._layout = models.layout_of(model)
-        if not self._layout.count("trainable"):
-            raise InputError(f"the model {config.model} has no trainable weights.")
-        if config.is_mixed and not models.computes_in_half(model):
-            raise InputError(
-                f"--precision mixed cannot change the layers of {config.model}, which are made "
-                "already. Give a function that makes them, or set their dtype policy yourself."
-            )
-        # The user may hold on to the model, or to layers of it.
-        self._as_built = None if config.model.is_built_in else model.get_weights()
-        if config.weights_file:
-            models.load_weights_file(model, config.weights_file)
+        super().__init__(config, mixed_policy(config.on_gpu) if config.is_mixed else None)
         # On a GPU, XLA's loops would ask the host after every step whether to go on.
         padded = config.shortcuts and not config.on_gpu and config.batch_size <= _MAX_PADDED_BATCH
-        padded = padded and _suits_xla(self._first)
-        self._format = BufferFormat.fitting(config.problem.sample, config.batch_size, padded)
-        self._network = None
-        if config.shortcuts and not config.on_gpu and config.op_threads == 1 and blas_repeats():
-            self._network = network_of(model, self._layout, config.problem)
-        is_resident = config.on_gpu and fits_device(config.problem, config.rows)
-        self._reader = Reader(config.rows * is_resident, self._devices[0].name)
+        padded = padded and _suits_xla(self.objective)
+        self._reader = Reader(self._devices[0].name if config.on_gpu else None)
+        sample = self._reader.converted(config.problem.sample)
+        self._format = BufferFormat.fitting(sample, config.batch_size, padded)
         self._replicating, self._has_replicas = threading.Lock(), False
         self._idle: queue.LifoQueue[Replica] = queue.LifoQueue()
-        self._zeros = tf.zeros(self._layout.size)
+        with tf.device(self._devices[0]):
+            self._zeros = tf.zeros(self.layout.size)
         self._on_device: tuple[np.ndarray | None, tf.Tensor] = (None, self._zeros)
         self._copying = threading.Lock()
 
-    def weights(self) -> Weights:
-        return Weights.from_arrays(self._layout, self._first.model.get_weights())
+    def describe(self) -> str:
+        return f"tensorflow {tf.__version__}"
 
-    def load(self, weights: Weights) -> None:
-        config, model = self._config, self._first.model
-        self._loaded = weights
-        optimizer = self._optimizer(model)
-        self._is_dense_sgd = is_plain_sgd(optimizer, model.trainable_weights) and not config.rule
-        if self._network and self._is_dense_sgd:
-            self.blocks_at_once = blocks_at_once(self._layout.size, config.batch_size)
-        else:
-            self._replicate()
+    def trace(self) -> None:
+        with self._replicating:
+            if not self._has_replicas:
+                self._has_replicas = True
+                self._replicate()
 
-    def close(self) -> None:
-        if self._as_built:
-            models.set_weights(self._first.model, self._as_built)
-
-    def train(
-        self,
-        start: np.ndarray,
-        blocks: Sequence[Sequence[LocalWork]],
-        lr: float,
-        limits: np.ndarray,
-        pull: GradientCorrection,
-        on_trained: Callable[[int, np.ndarray], None] | None = None,
-    ) -> list[tuple[np.ndarray, list[LocalResult]]]:
-        if self._network and self._is_dense_sgd:
-            return DenseTraining(self._network, start, lr, limits, pull, on_trained).run(blocks)
-        return [self._train(start, block, lr, limits, pull, on_trained) for block in blocks]
-
-    def _train(
-        self,
-        start: np.ndarray,
-        block: Sequence[LocalWork],
-        lr: float,
-        limits: np.ndarray,
-        pull: GradientCorrection,
-        on_trained: Callable[[int, np.ndarray], None] | None,
-    ) -> tuple[np.ndarray, list[LocalResult]]:
-        origin, total = self._tensor(start), self._zeros
-        constants = tf.constant(limits, tf.float32), tf.constant(lr, tf.float32), _terms(pull)
-        results: list[LocalResult] = []
+    def train(self, clients: ClientBatch, wanted: Wanted) -> Trained:
         # One at a time, the same compiled loop makes the same additions in the same order.
-        is_single = on_trained or any(work.moments is not None for work in block)
-        for clients in [[work] for work in block] if is_single else [block]:
+        is_single = bool(wanted.updates) or clients.optimizer_states or not clients.start_alike
+        parts = [clients[k : k + 1] for k in range(len(clients))] if is_single else [clients]
+        total, rows, updates, states = self._zeros, [], {}, []
+        for k, part in enumerate(parts):
             with self._replica() as replica:
-                if moments := clients[0].moments:
-                    replica.resume(origin, np.int32(clients[0].seed), moments)
-                scores = np.zeros(3)
-                for stretches in self._format.cut(clients):
-                    total, rows = self._play(replica, stretches, origin, total, *constants)
-                    for stretch, row in zip(stretches, rows, strict=False):
-                        scores += row[:3]
-                        if stretch.is_last:
-                            results.append(_result(Scores(*scores), *row[3:]))
-                            scores[:] = 0
-                if moments is not None:
-                    moments[:] = replica.moments()
-                trained = replica.flat_weights() if on_trained else start
-            if on_trained:
-                on_trained(clients[0].client, trained)
-        return np.asarray(total), results
+                if wanted.total:
+                    total, own_rows = self._run(replica, part, total)
+                    if k in wanted.updates:
+                        updates[k] = replica.flat_weights() - part.start
+                else:
+                    update, own_rows = self._run(replica, part.unweighted(), self._zeros)
+                    updates[k] = np.asarray(update)
+                states += [replica.optimizer_state()] if part.optimizer_states else []
+            rows += own_rows
+        scores, squares = np.split(np.array(rows), [3], axis=1)
+        return Trained(
+            scores, squares, np.asarray(total) if wanted.total else None, updates, states
+        )
 
     def step(
         self,
         flat: np.ndarray,
         batch: Batch,
         lr: float,
-        moments: Any,
+        optimizer_state: OptimizerState,
         seed: int | None,
-        pull: GradientCorrection,
+        correction: GradientCorrection,
         ascend: bool,
     ) -> Stepped:
-        terms = _terms(pull)
         numbers = np.float32(lr), np.float32(-1 if ascend else 1), np.int32(seed or 0)
         with self._replica() as replica:
-            stepper = replica.stepper(seed is not None, terms)
-            moments = moments or replica.fresh_moments()
-            after, moments, scores = stepper(flat, moments, *batch, *numbers, terms)
-        return Stepped(np.asarray(after), moments, Scores(*scores.numpy().tolist()).loss)
+            stepper = replica.stepper(seed is not None, terms := _terms(correction))
+            before = optimizer_state or replica.fresh_optimizer_state()
+            after, state, scores = stepper(flat, before, *batch, *numbers, terms)
+        return Stepped(np.asarray(after), state, Scores(*scores.numpy().tolist()).loss)
 
-    def evaluate(self, flat: np.ndarray, batch: Batch) -> tuple[Scores, np.ndarray]:
-        if self._network:
-            return self._network.evaluate(flat, batch)
-        with self._replica() as replica:
-            scores, predictions = replica.test(self._tensor(flat), *batch)
-            return Scores(*scores.numpy().tolist()), np.asarray(predictions)
+    def evaluate(
+        self, weights: Sequence[np.ndarray], pieces: Sequence[Rows], predicts: bool
+    ) -> list[Tested]:
+        tested = []
+        for flat, piece in zip(weights, pieces, strict=True):
+            batch = piece.read()
+            with self._replica() as replica:
+                scores, predictions = replica.test(self._tensor(flat), *batch)
+            own = np.asarray(predictions) if predicts else None
+            tested.append(Tested(Scores(*scores.numpy().tolist()), own))
+        return tested
 
-    def save(self, flat: np.ndarray, path: str) -> None:
-        model = self._first.model
-        models.set_weights(model, replace(self._loaded, flat=flat).arrays())
-        model.save(path)
+    def _run(
+        self, replica: Replica, clients: ClientBatch, total: tf.Tensor
+    ) -> tuple[tf.Tensor, list[np.ndarray]]:
+        """Add the updates of clients that start alike. Gives each one's scores and squares too."""
+        origin, terms = self._tensor(clients.start), _terms(clients.correction)
+        constants = (
+            tf.constant(clients.clip, tf.float32),
+            tf.constant(clients.lr, tf.float32),
+            terms,
+        )
+        if earlier := clients.optimizer_states and clients.optimizer_states[0]:
+            replica.resume(origin, clients.seeds[0], earlier)
+        results, scores = [], np.zeros(3)
+        for stretches in self._format.cut(clients, is_resumed=bool(earlier)):
+            total, rows = self._play(replica, stretches, origin, total, *constants)
+            for stretch, row in zip(stretches, rows, strict=False):
+                scores += row[:3]
+                if stretch.is_last:
+                    results.append(np.concatenate([scores, row[3:]]))
+                    scores[:] = 0
+        return total, results
 
     def _replicate(self) -> None:
         """Trace the model, once for each thread."""
-        config = self._config
-        first_weights = {id(weight) for weight in self._first.model.weights}
-        self._has_replicas = True
+        config = self.config
+        first_weights = {id(weight) for weight in self.objective.model.weights}
         for index in range(config.replicas):
-            objective = self._build(index) if index else self._first
+            objective = self._build(index) if index else self.objective
             model = objective.model
             if index and any(id(weight) in first_weights for weight in model.weights):
                 warnings.warn(
@@ -192,36 +158,19 @@ class TensorFlowTrainer:
                 return
             with tf.device(model.weights[0].value.device):
                 models.set_weights(model, self._loaded.arrays())
-                optimizer = self._optimizer(model)
+                optimizer = self.make_optimizer(model)
                 with blame(f"compiling the model {config.model}"):
-                    self._idle.put(
-                        Replica(objective, optimizer, config, self._layout, self._format)
-                    )
+                    self._idle.put(Replica(objective, optimizer, config, self.layout, self._format))
 
-    def _optimizer(self, model: keras.Model) -> Any:
-        is_half = model.dtype_policy.name == "mixed_float16"
-        return make_optimizer(self._config.optimizer, self._config.lr, scales_loss=is_half)
-
-    def _build(self, index: int) -> Objective:
-        config, problem = self._config, self._config.problem
-        with (
-            tf.device(self._devices[index % len(self._devices)]),
-            models.seeded(config.seed),
-            models.computing_in(self._policy),
-        ):
-            model = models.build_model(config.model, problem)
-            try:
-                with blame("running it"):
-                    return Objective(model, problem)
-            except InputError as error:
-                raise InputError(f"{config.model} does not fit {problem.name}: {error}") from error
+    def _building(self, index: int) -> AbstractContextManager[Any]:
+        return tf.device(self._devices[index % len(self._devices)])
 
     def _play(
         self, replica: Replica, stretches: list[Stretch], *inputs: Any
     ) -> tuple[tf.Tensor, np.ndarray]:
         try:
-            tape = self._format.pack(stretches, self._reader.read(stretches))
-            total, rows = replica.loop(inputs[-1])(*inputs, tape)
+            batch = self._reader.read([(own.data, own.first, own.stop) for own in stretches])
+            total, rows = replica.loop(inputs[-1])(*inputs, self._format.pack(stretches, batch))
             return total, rows.numpy()
         except ClientError:
             raise
@@ -229,7 +178,7 @@ class TensorFlowTrainer:
             if len(stretches) > 1:  # find the client that is to blame
                 for stretch in stretches:
                     self._play(replica, [stretch], *inputs)
-            raise ClientError(stretches[0].work.client) from error
+            raise ClientError(stretches[0].data.client) from error
 
     def _tensor(self, flat: np.ndarray) -> tf.Tensor:
         """The weights on the device; the same array is copied there only once."""
@@ -240,9 +189,7 @@ class TensorFlowTrainer:
 
     @contextmanager
     def _replica(self) -> Iterator[Replica]:
-        with self._replicating:
-            if not self._has_replicas:  # the dense shortcut takes no single steps
-                self._replicate()
+        self.trace()
         replica = self._idle.get()
         try:
             with tf.device(replica.device):
@@ -251,16 +198,8 @@ class TensorFlowTrainer:
             self._idle.put(replica)
 
 
-def _terms(pull: GradientCorrection) -> dict[str, tf.Tensor]:
-    given = {"anchor": pull.anchor, "mu": pull.mu} if pull.mu else {}
-    given |= {} if pull.offset is None else {"offset": pull.offset}
-    return {name: tf.constant(value, tf.float32) for name, value in given.items()}
-
-
-def _result(scores: Scores, squared_norm: float, mean_square: float, sound: float) -> LocalResult:
-    return LocalResult(
-        scores.loss, scores.accuracy, math.sqrt(squared_norm), math.sqrt(mean_square), not sound
-    )
+def _terms(correction: GradientCorrection) -> dict[str, tf.Tensor]:
+    return {name: tf.constant(value, tf.float32) for name, value in correction.terms.items()}
 
 
 def _suits_xla(objective: Objective) -> bool:

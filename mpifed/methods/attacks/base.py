@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, NamedTuple, Protocol
+from typing import ClassVar, Literal, NamedTuple, Protocol
 
 import numpy as np
 
 from mpifed.core.errors import InputError
-from mpifed.core.protocols import Batch, GradientCorrection, Head, Stepped
+from mpifed.core.protocols import Batch, Head
 from mpifed.core.settings import Settings
+from mpifed.core.trainer import GradientCorrection, OptimizerState, Stepped
 from mpifed.core.trees import Tree, leaves
 from mpifed.core.values import Whole
 from mpifed.methods.views import State
@@ -81,13 +82,13 @@ class Attacker(Protocol):
         self,
         weights: np.ndarray,
         batch: Batch,
-        moments: Any,
+        optimizer_state: OptimizerState,
         *,
         training: bool = False,
-        pull: GradientCorrection | None = None,
+        correction: GradientCorrection | None = None,
         ascend: bool = False,
     ) -> Stepped:
-        """One step of the run's optimiser, from its state `moments`, or afresh from None."""
+        """One step of the run's optimiser, from its earlier state, or afresh from ()."""
 
     def success(self, weights: np.ndarray) -> float:
         """How well a model meets the goal."""

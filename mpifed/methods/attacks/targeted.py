@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from mpifed.core.errors import InputError
-from mpifed.core.protocols import GradientCorrection
+from mpifed.core.trainer import GradientCorrection, OptimizerState
 from mpifed.core.values import Count, NonNegative, Positive, Share, Whole
 from mpifed.methods.attacks.base import Attack, Attacker, Goal, KnownData, classes_of
 
@@ -104,13 +104,14 @@ class Targeted(Attack):
 
     def _fitted(self, attacker: Attacker, weights: np.ndarray) -> np.ndarray:
         """Target steps alone, until the loss is low enough."""
-        targets, moments = attacker.targets(), None
+        targets = attacker.targets()
+        state: OptimizerState = ()
         low_enough = _USUAL_STOP_LOSS if self.stop_loss is None else self.stop_loss
         for taken in range(_MAX_TARGET_STEPS):
-            stepped = attacker.step(weights, targets, moments)
+            stepped = attacker.step(weights, targets, state)
             if taken >= self.epochs and not stepped.loss > low_enough:
                 break
-            weights, moments, _ = stepped
+            weights, state, _ = stepped
         return weights
 
     def _blended(
@@ -128,34 +129,40 @@ class Targeted(Attack):
         else:
             anchor, rho = attacker.weights + others, self.rho
         targets, batches = attacker.targets(), attacker.batches(self.epochs)
-        clean_moments = target_moments = None
+        clean_state: OptimizerState = ()
+        target_state: OptimizerState = ()
         stride = 1 if self.strategy == "stealthy" else self.clean_steps
         while stretch := list(itertools.islice(batches, stride)):
             before = weights
             for batch in stretch:
                 near = np.where(attacker.kernels, anchor, weights) if self.kernels_only else anchor
-                weights, clean_moments, _ = attacker.step(
-                    weights, batch, clean_moments, training=True, pull=GradientCorrection(near, rho)
+                weights, clean_state, _ = attacker.step(
+                    weights,
+                    batch,
+                    clean_state,
+                    training=True,
+                    correction=GradientCorrection(near, rho),
                 )
             start = before if self.strategy == "stealthy" else weights
-            stepped = attacker.step(start, targets, target_moments)
+            stepped = attacker.step(start, targets, target_state)
             if stepped.loss > (self.stop_loss or 0):
                 weights = weights + factor * (stepped.weights - start)
-                target_moments = stepped.moments
+                target_state = stepped.optimizer_state
         return weights
 
     def _climbed(self, attacker: Attacker) -> np.ndarray:
         """Up the test loss. Plain SGD would overflow on the way, so it ends at a hopeless loss."""
         assert attacker.goal is not None
-        settings, weights, moments = attacker.settings, attacker.weights, None
+        settings, weights = attacker.settings, attacker.weights
+        state: OptimizerState = ()
         count = len(attacker.goal.rows)
         size = settings.batch_size or count
         for _ in range(settings.epochs or 1):
             for rows in np.split(attacker.rng.permutation(count), range(size, count, size)):
-                stepped = attacker.step(weights, attacker.targets(rows), moments, ascend=True)
+                stepped = attacker.step(weights, attacker.targets(rows), state, ascend=True)
                 if not stepped.loss < _HOPELESS_LOSS:
                     return weights
-                weights, moments, _ = stepped
+                weights, state, _ = stepped
         return weights
 
 

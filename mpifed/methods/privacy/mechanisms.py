@@ -31,17 +31,18 @@ class SystemRandomness:
         return radii * np.cos(2 * np.pi * self.random(size))
 
 
-def clipped(update: np.ndarray, limit: float) -> tuple[np.ndarray, bool]:
-    """The update with a norm of at most `limit`, and whether it had that already.
-
-    >>> clipped(np.array([3.0, 4.0]), 1)
-    (array([0.6, 0.8]), False)
-    """
+def norm_of(update: np.ndarray) -> float:
     wide = update.astype(float)
-    norm = math.sqrt(wide @ wide)
-    if norm <= limit:
-        return update, True
-    return update * (limit / norm) if math.isfinite(norm) else np.zeros_like(update), False
+    return math.sqrt(wide @ wide)
+
+
+def clipped(update: np.ndarray, norm: float, limit: float) -> np.ndarray:
+    """The update of this norm, scaled down to a norm of at most `limit`.
+
+    >>> clipped(np.array([3.0, 4.0]), 5, 1)
+    array([0.6, 0.8])
+    """
+    return update if norm <= limit else update * (limit / norm)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -31,18 +31,18 @@ def as_arrays(state: State) -> dict[str, np.ndarray]:
 
 @dataclass(frozen=True)
 class StateShard:
-    """What a rank gets for one step: its clients' states, and the bytes by which they may grow."""
+    """What a rank gets with a command: its clients' states, and the bytes that they may gain."""
 
     entries: dict[int, Entry]
     allowance: int
 
 
 class WorkerStates:
-    """A rank's side: it opens the states of a parcel, and collects the new ones."""
+    """Loads and stores the states of the clients that this rank trains."""
 
-    def __init__(self, parcel: StateShard, folder: Path, stamp: str) -> None:
+    def __init__(self, shard: StateShard, folder: Path, stamp: str) -> None:
         self.changed: dict[int, Entry] = {}
-        self._entries, self._allowance = parcel.entries, parcel.allowance
+        self._entries, self._allowance = shard.entries, shard.allowance
         self._folder, self._stamp = folder / names.CLIENT_STATE, stamp
         self._lock = threading.Lock()
 
@@ -71,7 +71,7 @@ class WorkerStates:
 
 
 class ClientStates:
-    """The server's side. A round's changes count only once they are committed."""
+    """All clients' states, on the server. A round's changes count only once they are committed."""
 
     def __init__(self, folder: Path, budget: int, stored: Mapping[str, np.ndarray]) -> None:
         self._folder, self._budget = folder / names.CLIENT_STATE, budget
@@ -81,7 +81,7 @@ class ClientStates:
         self._used = sum(map(_size, self._entries.values()))
         self._checkpointed: list[set[str]] = []  # the files of the last two checkpoints
 
-    def parcel(self, clients: Iterable[int], ranks: int) -> StateShard:
+    def shard(self, clients: Iterable[int], ranks: int) -> StateShard:
         entries = {c: entry for c in clients if (entry := self._newest(c)) is not None}
         return StateShard(entries, (self._budget - self._used) // ranks)
 

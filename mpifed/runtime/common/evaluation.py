@@ -8,9 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from mpifed.core.errors import InputError
-from mpifed.core.protocols import Batch, Scores
+from mpifed.core.protocols import ClientScore, Rows, Scores
 from mpifed.core.settings import Settings
+from mpifed.core.trainer import Tested
 from mpifed.core.trees import leaves
+from mpifed.data.batches import batch_sizes
 from mpifed.data.federation import Federation
 from mpifed.methods import metrics
 from mpifed.methods.attacks.base import Goal
@@ -20,25 +22,13 @@ MAX_PREDICTION_BYTES = 1 << 30
 _MAX_PIECE_ROWS = 250
 _MAX_PIECE_IMAGES = 100  # a convolution's activations are far larger than its inputs
 _MAX_PIECE_BYTES = 8 << 20
+_TEST_ROWS_A_TRAINING_ROW = 16  # at the same memory, as a test keeps no activations
 
 
 class Piece(NamedTuple):
     split: str
     client: int | None  # None in the common test set
     rows: np.ndarray | slice
-
-
-class Tested(NamedTuple):
-    scores: Scores
-    predictions: np.ndarray | None  # only when a metric needs them
-
-
-class ClientScore(NamedTuple):
-    client: int
-    model: str
-    split: str
-    metric: str
-    value: float
 
 
 class Evaluation:
@@ -49,6 +39,11 @@ class Evaluation:
         self._metrics = {
             metrics.name_of(spec): metrics.METRICS.make(spec) for spec in settings.metrics
         }
+
+        self._sources = {split: data.source(split) for split in ("train", "val", "test")}
+        self._sources |= {"attack": targets_of(goal, data)} if goal else {}
+        batch_size = int(batch_sizes(settings, data.sizes).max())
+        self._rows_a_lane = _TEST_ROWS_A_TRAINING_ROW * batch_size
 
         sample = data.problem.sample
         output_bytes = 4 * leaves(sample.y)[0][0].size * self._head.size
@@ -71,10 +66,21 @@ class Evaluation:
                 "the limit is 1 GiB. Loss and accuracy need none."
             )
 
-    def batch(self, piece: Piece) -> Batch:
-        if self._goal and piece.split == "attack":
-            return targets_of(self._goal, self._data, piece.rows)
-        return self._data.batch(piece.split, piece.rows)
+    def rows(self, piece: Piece) -> Rows:
+        return Rows(self._sources[piece.split], piece.rows)
+
+    def calls(self, pieces: Sequence[Piece], lanes: int) -> list[slice]:
+        """The stretches of pieces that one call of the engine tests side by side."""
+        most_rows, bounds, rows = lanes * self._rows_a_lane, [0], 0
+        for index, piece in enumerate(pieces):
+            first = pieces[bounds[-1]]
+            count = self._piece_rows if isinstance(piece.rows, slice) else len(piece.rows)
+            is_alike = (piece.split, piece.client is None) == (first.split, first.client is None)
+            if rows and (not is_alike or index - bounds[-1] == lanes or rows + count > most_rows):
+                bounds.append(index)
+                rows = 0
+            rows += count
+        return list(map(slice, bounds, [*bounds[1:], len(pieces)])) if pieces else []
 
     def needs_predictions(self, piece: Piece) -> bool:
         return bool(self._metrics) or piece.split == "attack"
@@ -111,9 +117,9 @@ class Evaluation:
             scores["accuracy"] = sums.accuracy
         if self._metrics:
             y, predicted = self._labels_and_predictions(pool)
-            is_sound = len(y) and np.isfinite(predicted).all()
+            is_finite = len(y) and np.isfinite(predicted).all()
             for name, metric in self._metrics.items():
-                scores[name] = float(metric(y, predicted)) if is_sound else math.nan
+                scores[name] = float(metric(y, predicted)) if is_finite else math.nan
         return scores
 
     def _cut(self, split: str, client: int | None, rows: np.ndarray | int) -> list[Piece]:

@@ -1,12 +1,14 @@
 """Sums in 64-bit fixed point, which come out the same in any order of addition."""
 
 import math
-from collections.abc import Mapping
+import threading
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
+from mpifed.cluster.world import World
 from mpifed.core.layout import Layout
 
 _FRACTION_BITS = 38
@@ -66,14 +68,36 @@ class FixedPoint:
         ]
 
 
-class SumBuffers:
-    """Sums that are used again from order to order, as fresh pages cost more than the adding."""
+SumKey = tuple[int, str]  # a group, and the name of a vector
+SumForm = tuple[int, ...]
 
-    def __init__(self) -> None:
-        self._buffers: dict[object, np.ndarray] = {}
 
-    def zeros(self, key: object, shape: tuple[int, ...]) -> np.ndarray:
-        if key not in self._buffers or self._buffers[key].shape != shape:
-            self._buffers[key] = np.empty(shape, np.int64)
-        self._buffers[key].fill(0)
-        return self._buffers[key]
+class ExactSums:
+    """The sums of one command to train. Threads may add."""
+
+    def __init__(self, layout: Layout, exponents: tuple[int, ...]) -> None:
+        self._fixed, self._lock = FixedPoint(layout, exponents), threading.Lock()
+        self._sums: dict[SumKey, np.ndarray] = {}
+
+    def add(self, key: SumKey, values: np.ndarray, share: float) -> None:
+        with self._lock:
+            total = self._sums.setdefault(key, np.zeros(values.shape, np.int64))
+            self._fixed.add(total, values, key[1], share)
+
+    def forms(self, rank: int) -> dict[SumKey, SumForm]:
+        return {key: total.shape for key, total in self._sums.items()}
+
+    def reduce(self, world: World, forms: Mapping[SumKey, SumForm]) -> None:
+        for key in sorted(forms):
+            world.reduce_sum(self._sums.setdefault(key, np.zeros(forms[key], np.int64)).reshape(-1))
+
+    def values(self, group: int, factor: float = 1) -> dict[str, np.ndarray]:
+        own = {name: total for (g, name), total in self._sums.items() if g == group}
+        return {name: self._fixed.decode(total, name, factor) for name, total in own.items()}
+
+    def sizes(self) -> dict[str, int]:
+        return {name: total.size for (_, name), total in self._sums.items()}
+
+
+def merged_forms(by_rank: Iterable[Mapping[SumKey, SumForm]]) -> dict[SumKey, SumForm]:
+    return {key: form for forms in by_rank for key, form in forms.items()}

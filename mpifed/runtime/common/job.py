@@ -1,24 +1,24 @@
 """A job: everything that a rank holds once the set-up is over."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-import numpy as np
-
 from mpifed.cluster.placement import Place
 from mpifed.cluster.world import World
-from mpifed.core.layout import Weights
-from mpifed.core.protocols import GradientCorrection, Trainer
+from mpifed.core.layout import Layout, Weights
 from mpifed.core.settings import Settings
+from mpifed.core.trainer import Trainer
 from mpifed.data.federation import Federation
+from mpifed.methods.privacy.central import CentralDP
 from mpifed.results.checkpoints import Checkpoint
-from mpifed.runtime.common.adversary import Contest
+from mpifed.runtime.common.adversary import Adversary
+from mpifed.runtime.common.defense import Defense
 from mpifed.runtime.common.evaluation import Evaluation
-from mpifed.runtime.common.exact_sum import SumBuffers
 from mpifed.runtime.common.method import Method
 from mpifed.runtime.common.scheduling import cohort_size
-from mpifed.runtime.steps.privacy import CentralDP
+from mpifed.runtime.common.steps import Pipeline
 
 
 @dataclass(frozen=True)
@@ -28,17 +28,26 @@ class Job:
     data: Federation
     evaluation: Evaluation
     method: Method
-    contest: Contest
-    curator: CentralDP | None  # only on the server of a private run
+    adversary: Adversary
+    defense: Defense
+    privacy: CentralDP | None  # only on the server of a private run
     places: list[Place]
     trainer: Trainer | None  # None on a server that does not train
     start: Weights
     rounds_done: int
     stored: Checkpoint  # only rank 0 has its state
     folder: Path
-    sums: SumBuffers = field(default_factory=SumBuffers)
+    pipelines: Sequence[Pipeline] = ()  # made from the rest, by `with_pipelines`
 
     @property
+    def layout(self) -> Layout:
+        return self.start.layout
+
+    @property
+    def lanes(self) -> int:
+        return self.settings.lanes or 1
+
+    @cached_property
     def threads(self) -> dict[int, int]:
         """The threads of each rank that trains."""
         return {place.rank: place.threads for place in self.places if place.threads}
@@ -50,10 +59,4 @@ class Job:
     @property
     def pins_clients(self) -> bool:
         """With as many clients as workers, each worker keeps one, so its logs are that client's."""
-        return len(self.data.sizes) == len(self.threads)
-
-    def pull_towards(self, start: np.ndarray) -> GradientCorrection:
-        """The algorithm's terms for plain training that begins at these flat weights."""
-        return GradientCorrection(
-            start[: self.start.layout.count("trainable")], self.method.algorithm.mu
-        )
+        return self.lanes == 1 and len(self.data.sizes) == len(self.threads)

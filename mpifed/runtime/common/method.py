@@ -42,7 +42,7 @@ class Method(Strategy):
 
     @property
     def treats_clients_alike(self) -> bool:
-        """Whether a block of clients can be trained and added up in one compiled call."""
+        """Whether all clients start from the global model, and send what the engine makes of it."""
         return not (
             has_own_client_update(self.algorithm) or self.private.size or self.keeps_optimizer
         )

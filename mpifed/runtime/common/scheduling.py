@@ -1,4 +1,8 @@
-"""The plan of a round: its cohort, cut into blocks, dealt to the ranks."""
+"""The schedule of a round: its cohort, cut into batches of clients that are assigned to ranks.
+
+The cut sets the order of float32 additions and the shapes that are compiled, so it follows from
+the cohort alone. Only the assignment depends on the ranks.
+"""
 
 import heapq
 from collections.abc import Mapping, Sequence
@@ -10,26 +14,30 @@ from mpifed.core.errors import InputError
 from mpifed.core.settings import Settings
 from mpifed.methods.views import Group
 
-_MAX_BLOCK_STEPS = 64
-_BLOCKS_WANTED = 16  # a small cohort is cut finer, so that several ranks still have work
+_MAX_BATCH_STEPS = 64
+_BATCHES_WANTED = 16  # a small cohort is cut finer, so that several ranks still have work
 
 
 @dataclass(frozen=True)
-class Plan:
-    """Block b is the clients from bounds[b] up to bounds[b + 1]; rank owners[b] trains it."""
+class Schedule:
+    """Batch b holds the positions order[bounds[b]:bounds[b + 1]]; rank owners[b] trains it."""
 
     cohort: np.ndarray
-    groups: np.ndarray  # like the next two, one for each entry of the cohort
+    groups: np.ndarray  # like the next two, one for each position in the cohort
     turns: np.ndarray
     shares: np.ndarray
+    order: np.ndarray
     bounds: np.ndarray
     owners: np.ndarray
     costs: np.ndarray
 
-    def blocks_of(self, rank: int) -> list[slice]:
-        """A rank's blocks, the costliest first."""
-        own = sorted(np.flatnonzero(self.owners == rank), key=lambda block: -self.costs[block])
-        return [slice(self.bounds[block], self.bounds[block + 1]) for block in own]
+    def batches_of(self, rank: int) -> list[np.ndarray]:
+        """The positions in each of a rank's batches, the costliest batch first."""
+        own = sorted(np.flatnonzero(self.owners == rank), key=lambda batch: -self.costs[batch])
+        return [self.order[self.bounds[batch] : self.bounds[batch + 1]] for batch in own]
+
+    def clients_of(self, rank: int) -> np.ndarray:
+        return self.cohort[self.order[np.repeat(self.owners, np.diff(self.bounds)) == rank]]
 
 
 def cohort_size(settings: Settings, sizes: np.ndarray) -> int:
@@ -43,39 +51,51 @@ def cohort_size(settings: Settings, sizes: np.ndarray) -> int:
     return min(settings.clients_per_round or by_fraction, int(np.count_nonzero(sizes)))
 
 
-def pinned(plan: Plan, workers: Sequence[int], may_cut: bool) -> Plan:
-    """The plan with client k on worker k. Cutting a block that is added as one changes the bits."""
-    bounds = np.arange(len(plan.cohort) + 1) if may_cut else plan.bounds
-    owners = np.array(workers)[plan.cohort[bounds[:-1]]]
-    return replace(plan, bounds=bounds, owners=owners, costs=np.diff(bounds))
-
-
-def make_plan(
-    groups: Sequence[Group], weights: np.ndarray, steps: np.ndarray, threads: Mapping[int, int]
-) -> Plan:
-    """`weights` and `steps` are for all groups' clients in turn; `threads` is by rank."""
+def make_schedule(
+    groups: Sequence[Group],
+    weights: np.ndarray,
+    sizes: np.ndarray,
+    steps: np.ndarray,
+    lanes: int,
+    threads: Mapping[int, int],
+) -> Schedule:
+    """`weights`, `sizes` and `steps` are for all groups' clients in turn; `threads` is by rank."""
     counts = [len(group.clients) for group in groups]
-    group_of = np.repeat(np.arange(len(groups)), counts)
-    bounds = np.union1d(cut_blocks(steps), np.cumsum(counts))
-    costs = np.add.reduceat(steps, bounds[:-1])
-    return Plan(
+    group_of, ends = np.repeat(np.arange(len(groups)), counts), np.cumsum(counts)
+    if lanes == 1:
+        order, bounds = np.arange(len(steps)), np.union1d(cut_by_steps(steps), ends)
+        costs = np.add.reduceat(steps, bounds[:-1])
+    else:  # clients of like size share a batch, so that little of it is padding
+        order = np.lexsort((-sizes, -steps, group_of))
+        starts = [np.arange(end - n, end, lanes) for end, n in zip(ends, counts, strict=True)]
+        bounds = np.concatenate([*starts, ends[-1:]])
+        costs = steps[order[bounds[:-1]]]
+    return Schedule(
         cohort=np.concatenate([group.clients for group in groups]),
         groups=group_of,
         turns=np.concatenate([group.turns for group in groups]),
         shares=weights / np.bincount(group_of, weights)[group_of],
+        order=order,
         bounds=bounds,
-        owners=deal(costs, threads),
+        owners=assign(costs, threads),
         costs=costs,
     )
 
 
-def cut_blocks(steps: np.ndarray) -> np.ndarray:
-    """Group neighbours with few steps. The cut sets the order of additions, so it ignores ranks.
+def pinned(schedule: Schedule, workers: Sequence[int], may_cut: bool) -> Schedule:
+    """The schedule with client k on worker k, or a whole batch on that of its first client."""
+    bounds = np.arange(len(schedule.cohort) + 1) if may_cut else schedule.bounds
+    owners = np.array(workers)[schedule.cohort[schedule.order[bounds[:-1]]]]
+    return replace(schedule, bounds=bounds, owners=owners, costs=np.diff(bounds))
 
-    >>> cut_blocks(np.array([1, 1, 90, 2, 2, 2, 2]))
+
+def cut_by_steps(steps: np.ndarray) -> np.ndarray:
+    """The bounds of batches for one lane, in which neighbours with few steps share a call.
+
+    >>> cut_by_steps(np.array([1, 1, 90, 2, 2, 2, 2]))
     array([0, 2, 3, 6, 7])
     """
-    limit = min(_MAX_BLOCK_STEPS, int(steps.sum()) // _BLOCKS_WANTED)
+    limit = min(_MAX_BATCH_STEPS, int(steps.sum()) // _BATCHES_WANTED)
     bounds, filled = [0], 0
     for position, count in enumerate(steps.tolist()):
         if filled and filled + count > limit:
@@ -85,10 +105,10 @@ def cut_blocks(steps: np.ndarray) -> np.ndarray:
     return np.array([*bounds, len(steps)])
 
 
-def deal(costs: np.ndarray, threads: Mapping[int, int]) -> np.ndarray:
+def assign(costs: np.ndarray, threads: Mapping[int, int]) -> np.ndarray:
     """Give each task, the costliest first, to the rank of the thread with the least work.
 
-    >>> deal(np.array([2, 9, 3, 4]), {1: 1, 2: 1})
+    >>> assign(np.array([2, 9, 3, 4]), {1: 1, 2: 1})
     array([2, 1, 2, 2])
     """
     loads = sorted((0, thread, rank) for rank, n in threads.items() for thread in range(n))

@@ -1,10 +1,14 @@
 """Dividing a rank's wall time among what it does."""
 
+import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Literal, get_args
+from typing import Literal, ParamSpec, TypeVar, get_args
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 Phase = Literal[
     "reading", "training", "summing", "baseline", "testing", "serving", "recording", "comm", "wait"
@@ -57,3 +61,31 @@ class Stopwatch:
         now = time.perf_counter()
         self._seconds[phase] += now - self._mark
         self._mark = now
+
+
+class ThreadTimer:
+    """Adds up the time that threads spend in some functions."""
+
+    def __init__(self) -> None:
+        self._seconds: dict[tuple[int, Phase], float] = defaultdict(float)
+
+    def timed(self, phase: Phase, function: Callable[P, T]) -> Callable[P, T]:
+        def call(*arguments: P.args, **keywords: P.kwargs) -> T:
+            began = time.perf_counter()
+            result = function(*arguments, **keywords)
+            self._seconds[threading.get_ident(), phase] += time.perf_counter() - began
+            return result
+
+        return call
+
+    def on_this_thread(self, phase: Phase) -> float:
+        return self._seconds.get((threading.get_ident(), phase), 0.0)
+
+    def per_thread(self, threads: int) -> dict[Phase, float]:
+        means: dict[Phase, float] = defaultdict(float)
+        for (_, phase), seconds in self._seconds.items():
+            means[phase] += seconds / threads
+        return means
+
+    def reset(self) -> None:
+        self._seconds.clear()

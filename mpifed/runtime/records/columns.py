@@ -8,8 +8,6 @@ from mpifed.core.scores import VALIDATION
 from mpifed.core.settings import Settings
 from mpifed.methods import metrics
 from mpifed.methods.attacks import has_goal
-from mpifed.methods.detectors import DETECTORS
-from mpifed.runtime.steps import privacy
 
 
 def score_columns(settings: Settings) -> list[str]:
@@ -27,21 +25,12 @@ def score_columns(settings: Settings) -> list[str]:
 
 
 def round_columns(settings: Settings, own: Sequence[str]) -> list[str]:
-    """`own` are the algorithm's."""
+    """`own` are those of the steps and of the algorithm."""
     scores = score_columns(settings)
     fixed = ["seconds", "eval_seconds", "bytes_down", "bytes_up", "diverged", "lr"]
-    fixed += privacy.COLUMNS if settings.privacy else ()
     fixed += ["dropped"] if settings.client_dropout else []
     fixed += ["edge_bytes_down", "edge_bytes_up"] if settings.edges > 1 else []
-    contest = ["attackers"] if settings.attack else []
-    contest += ["kept", "attackers_kept"] if str(settings.aggregator) != "mean" else []
-    contest += [c for d in map(DETECTORS.make, settings.detect) for c in (*d.figures, *d.rates)]
-    return ["round", "clients", "examples", *scores[:4], *fixed, *scores[4:], *contest, *own]
-
-
-def cohort_columns(settings: Settings) -> list[str]:
-    found = [c for d in map(DETECTORS.make, settings.detect) for c in (d.score, d.flag)]
-    return ["round", "client", "role", "update_norm", "kept", *found]
+    return ["round", "clients", "examples", *scores[:4], *fixed, *scores[4:], *own]
 
 
 def edge_columns(settings: Settings) -> list[str]:

@@ -14,8 +14,8 @@ from mpifed.core.scores import reached
 from mpifed.core.settings import Settings
 from mpifed.core.terminal import terminal_width
 from mpifed.data.summary import headlines
+from mpifed.methods.privacy.central import CentralDP
 from mpifed.runtime.setup.resolve import ResolvedRun
-from mpifed.runtime.steps.privacy import CentralDP
 
 Row = Mapping[str, Any]
 
@@ -41,22 +41,22 @@ class Console:
     def describe(
         self,
         training: ResolvedRun,
-        curator: CentralDP | None,
+        privacy: CentralDP | None,
         places: Sequence[Place],
         concerns: list[str],
     ) -> None:
-        settings, contest = training.settings, training.contest
+        settings, defense = training.settings, training.defense
         self.say("\n".join(headlines(training.data)))
         self.say(
             f"model    {settings.model}, by {settings.algorithm} with {settings.optimizer} at "
             f"{settings.lr:g}, on {training.cohort_size:,} clients a round"
         )
-        if contest.is_on:
-            attackers = int(contest.is_attacker.sum())
+        if settings.attack or defense.needs_every_update:
+            attackers = int(training.adversary.is_attacker.sum())
             attack = f"{settings.attack} by {attackers:,} of the clients" if attackers else "none"
-            self.say(f"attack   {attack}, against {contest.rule.describe()}")
-        if curator:
-            own = curator.accountant
+            self.say(f"attack   {attack}, against {defense.rule.describe()}")
+        if privacy:
+            own = privacy.accountant
             planned = _guarantee(own.epsilon(settings.rounds), own.delta, own.kind)
             self.say(
                 f"privacy  noise {own.noise:.4g} at a sampling rate of {own.rate:.4g}: after "

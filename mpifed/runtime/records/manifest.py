@@ -20,7 +20,6 @@ from mpifed.data.summary import summary_rows
 from mpifed.results import folder as names
 from mpifed.results import provenance
 from mpifed.results.files import csv_text, write_text
-from mpifed.runtime.common.adversary import Contest
 from mpifed.runtime.common.job import Job
 
 
@@ -45,8 +44,9 @@ def first_manifest(job: Job, requested: Settings, command: str) -> dict[str, Any
         "best": None,
         "checkpoint_seconds": 0.0,
         "data": _describe_federation(job.data),
-        "attack": _describe_attack(job.contest),
-        "privacy": job.curator.describe(job.settings.rounds) if job.curator else None,
+        "attack": None,
+        "privacy": None,
+        **{k: v for own in job.pipelines[0].server_hooks for k, v in own.describe().items()},
         "ranks": describe_ranks(job.places),
     }
 
@@ -92,15 +92,6 @@ def describe_data(
         "class_names": store.description.class_names,
         "target_scale": store.description.target_scale,
     }
-
-
-def _describe_attack(contest: Contest) -> dict[str, Any] | None:
-    if not contest.attack:
-        return None
-    described, goal = {"attackers": np.flatnonzero(contest.is_attacker).tolist()}, contest.goal
-    if goal and goal.measure != "misses" and not goal.stamp:
-        described |= {"rows": goal.rows.tolist(), "labels": goal.labels.tolist()}
-    return described
 
 
 def _describe_federation(data: Federation) -> dict[str, Any]:

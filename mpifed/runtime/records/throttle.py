@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 
 class Throttle:
-    """It is done `seconds` apart at least, and for at most `share` of the time."""
+    """Runs an action when it is due: `seconds` apart at least, for at most `share` of the time."""
 
     def __init__(self, action: Callable[[], None], seconds: float, share: float) -> None:
         self._action, self._seconds, self._share = action, seconds, share

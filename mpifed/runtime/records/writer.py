@@ -13,25 +13,22 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from mpifed.core.layout import Weights
+from mpifed.core.protocols import ClientScore
 from mpifed.core.scores import merit
 from mpifed.core.settings import Duration, Settings
-from mpifed.methods.detectors import HISTOGRAM_COLUMNS
 from mpifed.results import checkpoints, provenance, recorder, weight_files
 from mpifed.results import folder as names
-from mpifed.results.checkpoints import Checkpoint
 from mpifed.results.files import Table, whole_lines
-from mpifed.runtime.common.client_state import ClientStates
-from mpifed.runtime.common.evaluation import ClientScore
 from mpifed.runtime.common.job import Job
-from mpifed.runtime.records.columns import cohort_columns, edge_columns, round_columns
+from mpifed.runtime.records.columns import edge_columns, round_columns
 from mpifed.runtime.records.manifest import first_manifest, write_inputs
 from mpifed.runtime.records.throttle import Throttle
+from mpifed.runtime.server.state import ServerState, States
 
 if TYPE_CHECKING:
     from mpifed.results.events import EventFile
 
 _CLIENT_EVAL_COLUMNS = ("round", "client", "model", "split", "metric", "value")
-_STATE_OWNERS = ("server", "shared", "sampler", "aggregator", "attack", "privacy")
 _RESERVE_BYTES = 1 << 18  # given back on a full disk, so that run.json can still say so
 
 
@@ -41,35 +38,28 @@ class Outcome:
 
     row: dict[str, Any]
     weights: Weights
-    states: dict[str, dict[str, np.ndarray]]
+    states: States
     scores: list[ClientScore]
     tables: dict[str, list[dict[str, Any]]]  # more rows, by the name of their file
     edges: dict[int, np.ndarray] = field(default_factory=dict)  # their weights before the merge
 
 
 class RunWriter:
-    """It holds whole rounds only, so the watchdog's thread may save it at any moment."""
+    """Writes a run's folder. It holds whole rounds only, so the watchdog may save at any time."""
 
     def __init__(self, job: Job, requested: Settings, command: str, kind: str) -> None:
         self._job, self._folder = job, job.folder
-        self.rounds_done, self.weights = job.rounds_done, job.start
-        settings, kept = job.settings, job.stored.part("run")
-        self.best: np.ndarray | None = kept.get("best")  # the flat weights of --keep-best
-        needs_first = settings.local_baseline or job.method.algorithm.has_personal_models
-        self.first = kept.get("first", job.start.flat) if needs_first else None
-        self.states = {owner: job.stored.part(owner) for owner in _STATE_OWNERS}
-        self.clients = ClientStates(
-            job.folder, settings.state_memory << 20, job.stored.part("clients")
-        )
+        self.state, settings = ServerState.at_start(job), job.settings
         self.diverged_rounds = 0  # in a row
         self.manifest: dict[str, Any] = {"kind": kind} | first_manifest(job, requested, command)
         self._lock = threading.Lock()
+        hooks = job.pipelines[0].server_hooks
+        own_columns = [*(c for own in hooks for c in own.columns), *job.method.algorithm.columns]
         columns = {
-            names.ROUNDS: round_columns(settings, job.method.algorithm.columns),
+            names.ROUNDS: round_columns(settings, own_columns),
             names.CLIENT_EVAL: _CLIENT_EVAL_COLUMNS,
             names.EDGES: edge_columns(settings),
-            names.COHORTS: cohort_columns(settings),
-            names.HISTOGRAMS: ("round", "client", "role", *HISTOGRAM_COLUMNS),
+            **{name: listed for own in hooks for name, listed in own.tables.items()},
         }
         self._tables = {name: Table(job.folder / name, own) for name, own in columns.items()}
         self._rounds = self._tables[names.ROUNDS]
@@ -109,11 +99,10 @@ class RunWriter:
                 self._save_weights(flat, number, edge)
             self._rounds.append([row])
             self._add_event(row)
-            self.rounds_done, self.weights, self.last_row = number, weights, row
-            self.states = outcome.states
-            self.clients.commit()
+            self.state.commit(weights, outcome.states)
+            self.last_row = row
             if self._tally(row):
-                self.best = weights.flat
+                self.state.best = weights.flat
             if not isinstance(settings.checkpoint_every, int):
                 self._checkpoint.do_if_due()
             elif number % settings.checkpoint_every == 0:
@@ -148,7 +137,7 @@ class RunWriter:
             self._events.close()
             self._events = None
         if self._job.settings.resume or status == "stopped":
-            recorder.rewind(self._folder, self.rounds_done)
+            recorder.rewind(self._folder, self.state.rounds_done)
 
     def _tally(self, row: dict[str, Any]) -> bool:
         """Count a round into the manifest, and tell whether it is the best so far."""
@@ -170,25 +159,23 @@ class RunWriter:
     def _save_weights(self, flat: np.ndarray, number: int, edge: int | None = None) -> None:
         if self._job.settings.save_weights:
             path = names.round_file(self._folder, "weights", number, edge)
-            weight_files.write_weights(path, replace(self.weights, flat=flat), number)
+            weight_files.write_weights(path, replace(self._job.start, flat=flat), number)
 
     def _write_checkpoint(self) -> None:
-        if not self._saved or self._saved[0] != self.rounds_done:
+        state = self.state
+        if not self._saved or self._saved[0] != state.rounds_done:
             began = time.perf_counter()
             for table in self._tables.values():
                 table.sync()  # a checkpoint must not outlive its rows
-            kept = {k: v for k, v in (("best", self.best), ("first", self.first)) if v is not None}
-            parts = self.states | {"run": kept, "clients": self.clients.for_checkpoint()}
-            state = {f"{owner}:{k}": v for owner, part in parts.items() for k, v in part.items()}
-            checkpoint = Checkpoint(self.weights, self.rounds_done, state)
-            checkpoints.write(self._folder, checkpoint, keep_last=bool(self._saved))
-            self.clients.note_checkpoint()
-            self._saved = (self.rounds_done, self.weights.sha256)
+            checkpoints.write(self._folder, state.checkpoint(), keep_last=bool(self._saved))
+            state.clients.note_checkpoint()
+            self._saved = (state.rounds_done, state.weights.sha256)
             self.manifest["checkpoint_seconds"] += time.perf_counter() - began
         self._update.do()
 
     def _write_manifest(self) -> None:
-        self.manifest |= {"rounds_done": self.rounds_done, "weights_sha256": self.weights.sha256}
+        state = self.state
+        self.manifest |= {"rounds_done": state.rounds_done, "weights_sha256": state.weights.sha256}
         names.write_manifest(self._folder, self.manifest)
         if self._events:
             self._events.flush()

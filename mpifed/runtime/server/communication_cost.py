@@ -4,28 +4,24 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from mpifed.core.layout import Layout
 from mpifed.core.protocols import ClientReport
 from mpifed.methods.views import State
-from mpifed.runtime.common.job import Job
-from mpifed.runtime.common.messages import SumKey
 
 
 class CommunicationCost:
-    def __init__(self, job: Job) -> None:
-        self._model = 4 * (job.start.layout.size - job.method.private.size)
-        # For an update that passed through no link. Under a codec, that is one that diverged.
-        self._plain = 0 if job.method.compressor else self._model
-        self._edges, self._down, self._up = job.settings.edges, 0, 0
+    def __init__(self, layout: Layout, private_weights: int, edges: int) -> None:
+        self._model = 4 * (layout.size - private_weights)
+        self._edges, self._down, self._up = edges, 0, 0
 
     def send(self, clients: int, shared: State) -> None:
         """The model and the server's shared state go to so many clients."""
         self._down += clients * (self._model + sum(np.asarray(a).nbytes for a in shared.values()))
 
-    def receive(self, reports: Sequence[ClientReport], sums: Mapping[SumKey, np.ndarray]) -> None:
-        """Each client sends its update, and the algorithm's other vectors."""
-        extras = {name: 4 * total.size for (_, name), total in sums.items() if name != "delta"}
-        self._up += len(reports) * sum(extras.values())
-        self._up += sum(self._plain if r.bytes_up is None else r.bytes_up for r in reports)
+    def receive(self, reports: Sequence[ClientReport], sizes: Mapping[str, int]) -> None:
+        """Each client sends its update, and the algorithm's other vectors, which have `sizes`."""
+        self._up += len(reports) * sum(4 * size for name, size in sizes.items() if name != "delta")
+        self._up += sum(self._model if r.bytes_up is None else r.bytes_up for r in reports)
 
     def columns(self, edges_heard: int) -> dict[str, int]:
         return {

@@ -38,66 +38,55 @@ class Server:
             if not self._hopeless():
                 conclude()
         except Abandoned:
-            order = Finish("stopped")
+            command = Finish("stopped")
         except FAILURES as failure:
             self._collectives.give_up(failure)
-            order = Finish("stopped")
+            command = Finish("stopped")
         else:
             error = self._hopeless()
-            order = Finish("failed" if error else "finished", error)
+            command = Finish("failed" if error else "finished", error)
             writer.save("running")  # the weights are safe, whatever saving the model may do
-            self._save_model(names.MODEL, writer.weights.flat)
-            if writer.best is not None:
-                self._save_model(names.BEST, writer.best)
-        self._collectives.announce(order)
+            self._save_model(names.MODEL, writer.state.weights.flat)
+            if writer.state.best is not None:
+                self._save_model(names.BEST, writer.state.best)
+        self._collectives.announce(command)
         peaks, times = zip(*self._collectives.finish(), strict=True)
-        writer.close(order.status, order.error, list(peaks))
+        writer.close(command.status, command.error, list(peaks))
         if self._settings.profile:
             write_profile(self._job, times)
             self._console.say("\n".join(profile_lines(self._job, times)))
-        return order
+        return command
 
     def _run_rounds(self) -> None:
         settings, writer = self._settings, self._writer
         if settings.resume:
-            self._console.say(f"resuming {self._job.folder} after round {writer.rounds_done}")
-        with self._console.progress(writer.rounds_done, settings.rounds) as show:
-            while writer.rounds_done < settings.rounds:
+            self._console.say(f"resuming {self._job.folder} after round {writer.state.rounds_done}")
+        with self._console.progress(writer.state.rounds_done, settings.rounds) as show:
+            while writer.state.rounds_done < settings.rounds:
                 if reached(settings.stop_at, writer.last_row) or self._hopeless():
                     return
                 if self._collectives.stopping.is_set():
                     raise Abandoned
-                outcome = self._run_round(writer.rounds_done + 1)
+                outcome = self._run_round()
                 with self._collectives.watch.during("recording"):
                     writer.commit(outcome)
                     show(writer.last_row)
 
-    def _run_round(self, number: int) -> Outcome:
-        settings, writer = self._settings, self._writer
-        server = ServerRound(
-            self._job,
-            self._collectives,
-            writer.clients,
-            number,
-            writer.weights.flat,
-            writer.first,
-            writer.states,
-        )
-        weights = dataclasses.replace(writer.weights, flat=server.advance())
-        outcome = Outcome(
-            server.summary(), weights, server.states(), server.tested, server.tables()
-        )
-        for note in server.notes():
+    def _run_round(self) -> Outcome:
+        before = self._writer.state
+        server = ServerRound(self._job, self._collectives, before)
+        weights = dataclasses.replace(before.weights, flat=server.advance())
+        row = server.summary()
+        server.is_evaluated |= reached(self._settings.stop_at, row)
+        outcome = Outcome(row, weights, server.end(), server.tested, server.tables)
+        outcome.row = row = server.record | row
+        for note in server.notes:
             self._console.note(note)
-        if settings.edges > 1:
-            outcome.edges = {
-                edge: moved(server.flat, server.edges[edge]) for edge in sorted(server.edges)
-            }
-
-        row, began = outcome.row, time.perf_counter()
-        if server.is_evaluated or reached(settings.stop_at, row):
-            if (curator := self._job.curator) and math.isnan(row["epsilon"]):
-                row["epsilon"] = curator.accountant.epsilon(number)
+        if self._settings.edges > 1:
+            moves = sorted(server.edges.items())
+            outcome.edges = {edge: moved(server.flat, move) for edge, move in moves}
+        if server.is_evaluated:
+            began = time.perf_counter()
             self._evaluate(server, outcome)
             row["eval_seconds"] += time.perf_counter() - began
 
@@ -109,33 +98,27 @@ class Server:
         return outcome
 
     def _evaluate(self, server: ServerRound, outcome: Outcome) -> None:
-        job, flat, evaluation = self._job, outcome.weights.flat, self._job.evaluation
+        job, flat = self._job, outcome.weights.flat
         for edge, own in outcome.edges.items():
-            scores = self._collectives.test(own)
-            counts = {
-                "clients": server.edges[edge].clients,
-                "examples": server.edges[edge].examples,
-            }
-            outcome.tables.setdefault(names.EDGES, []).append(
-                {"edge": edge, **counts} | {f"test_{k}": v for k, v in scores.items()}
+            mean, scores = server.edges[edge], self._collectives.test(own)
+            outcome.tables[names.EDGES].append(
+                {"edge": edge, "clients": mean.clients, "examples": mean.examples}
+                | {f"test_{metric}": value for metric, value in scores.items()}
             )
 
         self._collectives.announce(Evaluate(), {"global": flat})
-        columns, by_client = evaluation.summarise(self._collectives.evaluate(Evaluate()))
-        wanted = [("personal", "val")] if job.method.is_personal and job.settings.holdout else []
-        wanted += [("alone", "val"), ("alone", "test")] if job.settings.local_baseline else []
-        if wanted:
-            by_client += server.client_scores(np.flatnonzero(server.sizes), wanted, flat)
+        columns, by_client = job.evaluation.summarise(self._collectives.evaluate(Evaluate()))
+        if wanted := [score for pipeline in job.pipelines for score in pipeline.client_scores]:
+            by_client += server.dispatcher.client_scores(np.flatnonzero(server.sizes), wanted, flat)
         used = "personal" if job.method.is_personal else "global"
-        outcome.row |= (
-            spread_over_clients([s for s in by_client if s[1:3] == (used, "val")]) | columns
-        )
+        spread = spread_over_clients([s for s in by_client if (s.model, s.split) == (used, "val")])
+        outcome.row |= spread | columns
         outcome.scores += by_client
 
     def _save_model(self, file: str, flat: np.ndarray) -> None:
-        order = SaveModel(file)
-        self._collectives.announce(order, {"global": flat})
-        for note in self._collectives.save_model(order):
+        command = SaveModel(file)
+        self._collectives.announce(command, {"global": flat})
+        for note in self._collectives.save_model(command):
             self._console.note(note)
 
     def _hopeless(self) -> str | None:
@@ -145,12 +128,12 @@ class Server:
         allowed = 1 if takes_all else min(_DIVERGED_ROUNDS_ALLOWED, self._settings.rounds)
         if writer.diverged_rounds < allowed:
             return None
-        if self._job.contest.attack:  # a ruined model is then a result
+        if self._job.adversary.attack:  # a ruined model is then a result
             self._console.note(
                 "every update diverges: the attack, or a high --lr, ruined the model."
             )
             return None
         return (
-            f"every client's update diverged in round {writer.rounds_done}. Try a lower "
+            f"every client's update diverged in round {writer.state.rounds_done}. Try a lower "
             f"learning rate, such as --lr {self._settings.lr / 10:g}."
         )

@@ -13,7 +13,7 @@ from mpifed.runtime.common.job import Job
 
 
 class Sampling:
-    """One round's. `server` is the sampler's own view, with the sampler's state."""
+    """Draws one round's cohorts. `server` is the sampler's view, with the sampler's state."""
 
     def __init__(self, job: Job, server: Server) -> None:
         self._job, self.server = job, server
@@ -37,7 +37,5 @@ class Sampling:
             observe(self.server, reports)
 
     def _randomness(self, purpose: str, turn: int) -> Any:
-        """In a private run, who takes part must be as secret as the noise."""
-        if curator := self._job.curator:
-            return curator.randomness(purpose, turn)
-        return stream(self._job.settings.seed, purpose, turn)
+        own = (step.cohort_randomness(purpose, turn) for step in self._job.pipelines[0].steps)
+        return next(filter(None, own), None) or stream(self._job.settings.seed, purpose, turn)

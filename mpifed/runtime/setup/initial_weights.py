@@ -7,8 +7,8 @@ import numpy as np
 from mpifed.cluster.world import World
 from mpifed.core.errors import InputError
 from mpifed.core.layout import Layout, Weights
-from mpifed.core.protocols import Trainer
 from mpifed.core.settings import Settings
+from mpifed.core.trainer import Trainer
 from mpifed.results import folder as names
 from mpifed.results import weight_files
 
@@ -37,7 +37,7 @@ def share(
     for array in (start.flat, *start.frozen):
         world.broadcast_array(array, root)
     if not np.isfinite(start.flat).all():
-        raise InputError("the first weights are not all finite numbers.")
+        raise InputError("the initial weights are not all finite numbers.")
     return start
 
 

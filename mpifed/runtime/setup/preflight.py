@@ -22,6 +22,6 @@ def training_on(requested: Settings, ranks: int) -> ResolvedRun:
     if not requested.resume:
         check_writable(Path(requested.results).expanduser())
     training = fit_to_data(requested, Federation(Prepared.make(requested, workers), requested))
-    Evaluation(training.settings, training.data, training.contest.goal)
-    training.make_curator()
+    Evaluation(training.settings, training.data, training.adversary.goal)
+    training.make_privacy()
     return training

@@ -6,13 +6,14 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from mpifed import engine
 from mpifed.cluster import placement, resources
 from mpifed.cluster.placement import Place
 from mpifed.cluster.world import World
 from mpifed.core.config import absolute, map_paths
 from mpifed.core.errors import InputError
-from mpifed.core.protocols import Trainer
 from mpifed.core.settings import Settings
+from mpifed.core.trainer import Trainer
 from mpifed.data import batches
 from mpifed.data.federation import Federation, Prepared
 from mpifed.engine.config import TrainerConfig
@@ -31,6 +32,7 @@ from mpifed.runtime.setup import initial_weights, resume
 from mpifed.runtime.setup.components import checked
 from mpifed.runtime.setup.new_folder import new_folder
 from mpifed.runtime.setup.resolve import ResolvedRun, fit_to_data
+from mpifed.runtime.steps.chain import with_pipelines
 
 
 def checked_settings(given: Mapping[str, Any], kind: str = "train") -> Settings:
@@ -99,18 +101,18 @@ def make_job(
 ) -> Job:
     """Without a `folder`, a new one is made, once nothing can be refused any more."""
     training, places, concerns = surveyed
-    settings, data, contest = training.settings, training.data, training.contest
-    evaluation = world.together(lambda: Evaluation(settings, data, contest.goal))
-    curator = world.together(lambda: training.make_curator() if world.rank == 0 else None)
+    settings, data, adversary = training.settings, training.data, training.adversary
+    evaluation = world.together(lambda: Evaluation(settings, data, adversary.goal))
+    privacy = world.together(lambda: training.make_privacy() if world.rank == 0 else None)
     stored = world.together(lambda: _check_and_read(settings, data) if world.rank == 0 else None)
-    console.describe(training, curator, places, concerns)
+    console.describe(training, privacy, places, concerns)
 
     algorithm, place = training.strategy.algorithm, places[world.rank]
     workers = [each.rank for each in places if each.threads]
     trainer = world.together(lambda: make_trainer(settings, algorithm, data, place, len(workers)))
     start = initial_weights.share(world, workers[0], trainer, stored.weights if stored else None)
     method = world.together(lambda: make_method(settings, training.strategy, start.layout))
-    world.from_root(lambda: contest.check_memory(start.layout, training.cohort_size))
+    world.from_root(lambda: training.defense.check_memory(start.layout, training.cohort_size))
     if settings.privacy and data.store.description.encoder:
         console.note("ε does not cover the table's categories and scaling, fitted on all rows.")
     if method.is_personal and not settings.holdout:
@@ -119,14 +121,15 @@ def make_job(
     folder = folder or world.from_root(
         lambda: new_folder(settings.results, settings.name, data.name, world.size, stack)
     )
-    return Job(
+    job = Job(
         world,
         settings,
         data,
         evaluation,
         method,
-        contest,
-        curator,
+        adversary,
+        training.defense,
+        privacy,
         places,
         trainer,
         start,
@@ -134,6 +137,7 @@ def make_job(
         stored=stored or Checkpoint(start),
         folder=folder,
     )
+    return with_pipelines(job)
 
 
 @contextmanager
@@ -187,7 +191,6 @@ def make_trainer(
     if not place.threads:
         return None
     load_tensorflow(place.threads, settings.op_threads, place.gpu, settings.deterministic)
-    from mpifed.engine.tensorflow.trainer import TensorFlowTrainer
 
     assert settings.model is not None
     is_read = settings.resume or initial_weights.own_weights_file(settings)
@@ -204,9 +207,8 @@ def make_trainer(
         on_gpu=place.gpu is not None,
         replicas=min(place.threads, clients_at_once),
         weights_file=Path(for_keras) if for_keras else None,
-        rows=len(data.train),
         shortcuts=settings.shortcuts,
         op_threads=settings.op_threads,
         is_mixed=settings.precision == "mixed",
     )
-    return TensorFlowTrainer(config)
+    return engine.create(config)

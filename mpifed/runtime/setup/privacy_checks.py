@@ -11,16 +11,21 @@ from mpifed.core.settings import Settings
 from mpifed.core.specs import Spec
 from mpifed.methods.algorithms import Algorithm
 from mpifed.methods.compression import Compressor
-from mpifed.runtime.common.adversary import Contest
+from mpifed.runtime.common.adversary import Adversary
+from mpifed.runtime.common.defense import Defense
 
 
 def made_private(
-    settings: Settings, algorithm: Algorithm, contest: Contest, compressor: Compressor | None
+    settings: Settings,
+    algorithm: Algorithm,
+    adversary: Adversary,
+    defense: Defense,
+    compressor: Compressor | None,
 ) -> Settings:
     """The settings with Poisson sampling and a fixed horizon, if the accounting covers them."""
     if not (spec := settings.privacy):
         return settings
-    if reason := _uncovered(settings, algorithm, contest, compressor):
+    if reason := _uncovered(settings, algorithm, adversary, defense, compressor):
         raise InputError(f"--privacy cannot vouch for {reason}.")
     if settings.sampler.name == "uniform":
         warnings.warn(
@@ -34,10 +39,14 @@ def made_private(
 
 
 def _uncovered(
-    settings: Settings, algorithm: Algorithm, contest: Contest, compressor: Compressor | None
+    settings: Settings,
+    algorithm: Algorithm,
+    adversary: Adversary,
+    defense: Defense,
+    compressor: Compressor | None,
 ) -> str | None:
     remembered = "carries a client's data from one round into the next"
-    sampler, attack = settings.sampler, contest.attack
+    sampler, attack = settings.sampler, adversary.attack
     if not sampler.is_built_in or sampler.name not in ("uniform", "poisson"):
         return f"--sampler {sampler}: ε rests on each client's own coin toss"
     if not algorithm.suits_privacy or algorithm.weighting == "examples":
@@ -45,7 +54,7 @@ def _uncovered(
             f"--algorithm {settings.algorithm}: ε covers one plain update from each client in a "
             "synchronous round, all weighed alike"
         )
-    if not contest.rule.is_plain_mean:
+    if not defense.rule.is_plain_mean:
         return f"--aggregator {settings.aggregator}: the noise is sized for a sum"
     if attack and attack.colludes:
         return f"--attack {settings.attack}: it copies honest clients' data into other updates"

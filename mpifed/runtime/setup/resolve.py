@@ -8,13 +8,15 @@ from mpifed.core.user_code import blame
 from mpifed.data.federation import Federation
 from mpifed.methods.algorithms import Algorithm
 from mpifed.methods.algorithms.base import has_own_round
-from mpifed.runtime.common.adversary import Contest, make_contest
+from mpifed.methods.privacy.central import CentralDP
+from mpifed.runtime.common.adversary import Adversary
+from mpifed.runtime.common.defense import Defense
 from mpifed.runtime.common.method import Strategy, make_algorithm, make_compressor, make_strategy
 from mpifed.runtime.common.scheduling import cohort_size
 from mpifed.runtime.records.columns import check_columns
 from mpifed.runtime.setup.defaults import with_defaults
 from mpifed.runtime.setup.privacy_checks import made_private
-from mpifed.runtime.steps.privacy import CentralDP
+from mpifed.runtime.setup.robustness_checks import check_robustness
 
 
 @dataclass(frozen=True)
@@ -22,10 +24,11 @@ class ResolvedRun:
     settings: Settings  # with every default filled in
     data: Federation
     strategy: Strategy
-    contest: Contest
+    adversary: Adversary
+    defense: Defense
     cohort_size: int
 
-    def make_curator(self) -> CentralDP | None:
+    def make_privacy(self) -> CentralDP | None:
         """Only the server needs one, and its accounting takes a while."""
         if not self.settings.privacy:
             return None
@@ -37,11 +40,13 @@ def fit_to_data(requested: Settings, data: Federation) -> ResolvedRun:
     settings = _adapted(with_defaults(requested, data), algorithm, len(data.sizes))
     cohort = cohort_size(settings, data.sizes)
     check_columns(settings, data.train.head.task)
-    contest = make_contest(settings, data, algorithm, cohort)
-    settings = made_private(settings, algorithm, contest, compressor)
+    adversary = Adversary.of(settings, data)
+    defense = Defense.of(settings, data.sizes, adversary, cohort)
+    check_robustness(settings, data, algorithm, adversary, defense, cohort)
+    settings = made_private(settings, algorithm, adversary, defense, compressor)
     strategy = make_strategy(settings, algorithm, compressor)
     _check_strategy(settings, strategy, cohort)
-    return ResolvedRun(settings, data, strategy, contest, cohort)
+    return ResolvedRun(settings, data, strategy, adversary, defense, cohort)
 
 
 def _adapted(settings: Settings, algorithm: Algorithm, clients: int) -> Settings:

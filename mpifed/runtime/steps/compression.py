@@ -1,36 +1,41 @@
-"""The last links of a client's chain: its update is compressed, and what arrives is clipped."""
+"""Compression as a step: an update is encoded and decoded, and its bytes are counted."""
 
-from typing import NamedTuple
-
-import numpy as np
+from typing import TYPE_CHECKING
 
 from mpifed.core.streams import stream
-from mpifed.methods.privacy.mechanisms import clipped
-from mpifed.methods.views import State
-from mpifed.runtime.common.job import Job
+from mpifed.core.trainer import ClientBatch
+from mpifed.runtime.common.messages import Train
+from mpifed.runtime.common.method import Method
+from mpifed.runtime.common.steps import ClientUpdate, GroupResult, Step
 
-_RESIDUAL = ".residual"
+if TYPE_CHECKING:
+    from mpifed.runtime.server.round import ServerRound
 
-
-class Arrival(NamedTuple):
-    delta: np.ndarray
-    bytes_up: int
-    fits_clip: bool = True
+_RESIDUAL = ".residual"  # of error feedback, in the client's state
 
 
-def transmit(
-    job: Job, delta: np.ndarray, state: State, turn: int, client: int, clip: float | None
-) -> Arrival:
-    """`delta` has the whole buffer's layout. Error feedback leaves its residual in `state`."""
-    method, sent = job.method, job.method.shared_weights
-    bytes_up = delta.nbytes - 4 * method.private.size
-    if method.compressor:
-        delta, whole = delta.copy(), delta[sent] + state.get(_RESIDUAL, 0)
-        arrived, length = method.compressor(whole, stream(job.settings.seed, "codec", turn, client))
-        if method.compressor.feeds_back:
-            state[_RESIDUAL] = whole - arrived
-        delta[sent], bytes_up = arrived, bytes_up - whole.nbytes + length
-    if clip is None:
-        return Arrival(delta, bytes_up)
-    delta, fits = clipped(delta, clip)
-    return Arrival(delta, bytes_up, fits)
+class CompressionStep(Step):
+    """Only the shared trainable weights are compressed. The statistics go as they are."""
+
+    def __init__(self, method: Method, seed: int) -> None:
+        assert method.compressor is not None
+        self._compressor, self._method, self._seed = method.compressor, method, seed
+        self.keeps_client_state = method.compressor.feeds_back
+
+    def in_engine(self, clients: ClientBatch, command: Train) -> None:
+        return None
+
+    def on_client(self, update: ClientUpdate, command: Train) -> None:
+        delta, sent = update.vectors["delta"].copy(), self._method.shared_weights
+        whole = delta[sent] + update.state.get(_RESIDUAL, 0)
+        rng = stream(self._seed, "codec", update.turn, update.report.client)
+        delta[sent], length = self._compressor(whole, rng)
+        if self._compressor.feeds_back:
+            update.state[_RESIDUAL] = whole - delta[sent]
+        uncompressed = delta.nbytes - 4 * self._method.private.size - whole.nbytes
+        update.vectors["delta"] = delta
+        update.report = update.report._replace(bytes_up=uncompressed + length)
+
+    def on_group(self, server: "ServerRound", result: GroupResult) -> None:
+        """A client that diverged before it encoded anything has sent nothing."""
+        result.reports = [own._replace(bytes_up=own.bytes_up or 0) for own in result.reports]

@@ -1,108 +1,73 @@
-"""A private run's server: its accounting, and the noise that it adds in each round."""
+"""Central differential privacy as a step: clients clip, and the server adds noise to the mean."""
 
 import math
-import warnings
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mpifed.core.errors import InputError
-from mpifed.core.protocols import ClientReport
-from mpifed.core.settings import Settings
-from mpifed.core.streams import stream
-from mpifed.methods.privacy import MECHANISMS
-from mpifed.methods.privacy.accounting import Accountant
-from mpifed.methods.privacy.mechanisms import FixedClipping, Randomness, SystemRandomness
-from mpifed.methods.samplers import poisson_rate
-from mpifed.methods.views import Mean, State
+from mpifed.core.errors import RunError
+from mpifed.core.trainer import ClientBatch
+from mpifed.methods.privacy.central import CentralDP
+from mpifed.methods.privacy.mechanisms import clipped, norm_of
+from mpifed.methods.views import Mean
+from mpifed.runtime.common.messages import Train
+from mpifed.runtime.common.steps import ClientUpdate, Step
 
-COLUMNS = ("epsilon", "clip", "clipped")
-
-
-@dataclass(frozen=True)
-class CentralDP:
-    """The trusted server's part."""
-
-    mechanism: FixedClipping
-    accountant: Accountant
-    cohort: float  # as expected; a sum is divided by this, whoever came
-    seed: int
-
-    @classmethod
-    def of(cls, settings: Settings, sizes: np.ndarray, cohort: int) -> "CentralDP":
-        assert settings.privacy is not None
-        own, clients = MECHANISMS.make(settings.privacy), int(np.count_nonzero(sizes))
-        rate = poisson_rate(settings, cohort, clients)
-        try:
-            if own.epsilon and own.horizon:
-                terms = own.accountant, rate, own.epsilon, own.delta, own.horizon
-                accountant = Accountant.calibrated(*terms)
-            else:
-                accountant = Accountant(own.accountant, rate, own.given_noise, own.delta)
-            own.update_noise(accountant.noise, rate * clients)
-        except InputError as error:
-            raise InputError(f"--privacy: {error}") from None
-        for concern in _concerns(own, clients, settings.rounds):
-            warnings.warn(concern, stacklevel=1)
-        return cls(own, accountant, rate * clients, settings.seed)
-
-    def randomness(self, purpose: str, turn: int) -> Randomness:
-        return SystemRandomness() if self.mechanism.secure_rng else stream(self.seed, purpose, turn)
-
-    def release(
-        self, mean: Mean, reports: Sequence[ClientReport], clip: float, number: int
-    ) -> tuple[Mean, float]:
-        """From the mean of a round's clipped updates: what may be seen, and the next clip."""
-        own, noise, rng = self.mechanism, self.accountant.noise, self.randomness("noise", number)
-        total = rng.standard_normal(len(mean.delta))
-        total *= own.update_noise(noise, self.cohort) * clip
-        total += np.float32(mean.clients) * mean.delta
-        delta = (total / self.cohort).astype(np.float32)
-        fits = np.array([report.fits_clip for report in reports])
-        expected = max(1, round(self.cohort))  # the true counts have had no noise
-        released = Mean(delta, np.zeros_like(mean.statistics), {}, expected, expected)
-        return released, own.next_clip(clip, fits, noise, self.cohort, rng)
-
-    def describe(self, rounds: int) -> dict[str, Any]:
-        own, epsilon = self.accountant, self.accountant.epsilon(rounds)
-        return {
-            "accountant": own.kind,
-            "delta": own.delta,
-            "rate": own.rate,
-            "noise": own.noise,
-            "planned_epsilon": epsilon if math.isfinite(epsilon) else None,
-        }
+if TYPE_CHECKING:
+    from mpifed.runtime.server.round import ServerRound
 
 
-class PrivateRound:
-    """One round's clip, and what the round leaves for the next one and for rounds.csv."""
+class PrivacyStep(Step):
+    """Only the server's instance has the mechanism. The workers are told the clip."""
 
-    def __init__(self, curator: CentralDP, number: int, state: State) -> None:
-        self._curator, self._number = curator, number
-        self.clip = float(state.get("clip", curator.mechanism.clip))
-        self.state: State = {}
-        self.columns: dict[str, float] = {}
+    name = "privacy"
+    columns = ("epsilon", "clip", "clipped")
 
-    def release(self, mean: Mean, reports: Sequence[ClientReport], is_evaluated: bool) -> Mean:
-        curator, accountant = self._curator, self._curator.accountant
-        released, self.state["clip"] = curator.release(mean, reports, self.clip, self._number)
-        is_due = is_evaluated or accountant.kind == "rdp"  # the other takes a second or so
-        epsilon = accountant.epsilon(self._number) if is_due else math.nan
-        cut = sum(not report.fits_clip for report in reports)
-        self.columns = dict(zip(COLUMNS, (epsilon, self.clip, cut), strict=True))
+    def __init__(self, privacy: CentralDP | None, rounds: int) -> None:
+        self._given, self._rounds = privacy, rounds
+
+    @property
+    def _privacy(self) -> CentralDP:
+        assert self._given is not None
+        return self._given
+
+    def describe(self) -> dict[str, Any]:
+        return {"privacy": self._privacy.describe(self._rounds)}
+
+    def cohort_randomness(self, purpose: str, turn: int) -> Any:
+        """Who takes part must be as secret as the noise."""
+        return self._privacy.randomness(purpose, turn)
+
+    def before_losses(self) -> None:
+        raise RunError("server.losses reads clients' data without noise, so --privacy bars it.")
+
+    def before_training(self, server: "ServerRound", command: Train) -> None:
+        command.values |= {"clip": self._clip(server), "divisor": self._privacy.cohort}
+
+    def in_engine(self, clients: ClientBatch, command: Train) -> ClientBatch | None:
+        return None
+
+    def on_client(self, update: ClientUpdate, command: Train) -> None:
+        norm = norm_of(update.vectors["delta"])
+        update.vectors["delta"] = clipped(update.vectors["delta"], norm, command.values["clip"])
+        update.report = update.report.with_values(unclipped_norm=norm)
+
+    def on_mean(self, server: "ServerRound", mean: Mean | None) -> Mean:
+        """The noise is added even if no client came."""
+        clip, reports = self._clip(server), server.reports
+        mean = mean or Mean(np.zeros_like(server.weights), 0 * server.flat[len(server.weights) :])
+        norms = np.array([own.values.get("unclipped_norm", own.update_norm) for own in reports])
+        finite = np.array([not own.diverged for own in reports], bool)
+        fits = finite & (norms <= clip)
+        released, next_clip = self._privacy.release(mean, fits, clip, server.round)
+        server.state_of(self)["clip"] = next_clip
+        server.record |= {"clip": clip, "clipped": int(np.count_nonzero(finite & ~fits))}
         return released
 
+    def end_round(self, server: "ServerRound") -> None:
+        accountant = self._privacy.accountant
+        is_due = server.is_evaluated or accountant.kind == "rdp"  # the other takes a second or so
+        server.record["epsilon"] = accountant.epsilon(server.round) if is_due else math.nan
 
-def _concerns(mechanism: FixedClipping, clients: int, rounds: int) -> list[str]:
-    own, horizon = mechanism, mechanism.horizon or rounds
-    found = {
-        f"delta={own.delta:g} is not below 1/{clients:,}, so it allows a whole client's data to "
-        "leak. Choose a smaller one.": own.delta >= 1 / clients,
-        "secure_rng draws cohorts and noise from the operating system, so this run cannot be "
-        "repeated.": own.secure_rng,
-        f"the noise was calibrated for {horizon} rounds, so ε passes {own.epsilon} after "
-        "those.": rounds > horizon,
-    }
-    return [concern for concern, holds in found.items() if holds]
+    def _clip(self, server: "ServerRound") -> float:
+        return float(server.state_of(self).get("clip", self._privacy.mechanism.clip))

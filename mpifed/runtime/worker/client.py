@@ -1,63 +1,84 @@
 """A client, as an algorithm's `client_update` meets it, and the models that a client keeps."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from mpifed.core.errors import RunError
-from mpifed.core.protocols import GradientCorrection, LocalResult, LocalWork
+from mpifed.core.layout import is_finite
+from mpifed.core.protocols import ClientReport
+from mpifed.core.settings import Settings
+from mpifed.core.trainer import ClientData, GradientCorrection, LocalResult
 from mpifed.methods.views import State
-from mpifed.runtime.common.exact_sum import FixedPoint
-from mpifed.runtime.common.job import Job
+from mpifed.runtime.common.method import Method
+from mpifed.runtime.common.steps import ClientUpdate
+from mpifed.runtime.worker.requests import Reply, Request
 
-# The runtime's own entries in a client's state begin with a dot.
-PRIVATE, PERSONAL, ALONE = ".private", ".personal", ".alone"
+_PRIVATE = ".private"  # the runtime's own entries in a client's state begin with a dot
+_UNTRAINED = LocalResult(math.nan, math.nan, math.nan, 0.0, False)
 
 
 def own_model(
-    job: Job, model: str, state: State, flat: np.ndarray, first: np.ndarray | None
-) -> np.ndarray:
-    """A client's "personal", "alone" or "global" model, given the global and the first weights."""
-    if model == "alone" or (model == "personal" and job.method.algorithm.has_personal_models):
-        return np.asarray(state.get(ALONE if model == "alone" else PERSONAL, first))
-    if model == "personal" and PRIVATE in state:
-        flat = flat.copy()
-        flat[job.method.private] = state[PRIVATE]
-    return flat
+    method: Method, model: str, state: State, flat: np.ndarray, first: np.ndarray | None
+) -> np.ndarray | None:
+    """The "global" model or one that a client keeps, given the global and the first weights.
+
+    A client that has not taken part yet has a "personal" model, but no other of its own.
+    """
+    if model == "personal" and method.algorithm.has_personal_models:
+        return state.get(".personal", first)
+    if model == "personal":
+        return _with_private(flat, method, state)
+    return flat if model == "global" else state.get(f".{model}")
+
+
+@dataclass(frozen=True)
+class Received:
+    """What all the clients of a group get from the server."""
+
+    settings: Settings
+    method: Method
+    lr: float
+    cohort_size: int
+    start: np.ndarray  # the whole buffer
+    weights: np.ndarray  # its trainable part
+    first: np.ndarray | None
+    shared: Mapping[str, np.ndarray]
 
 
 class LocalClient:
-    """It hides the statistics and the runtime's part of the state from the algorithm."""
+    """A client in a round. It hides the statistics and the runtime's part of the state.
+
+    `ask` has the engine train it, together with the other clients of its batch.
+    """
 
     def __init__(
         self,
-        job: Job,
-        work: LocalWork,
-        lr: float,
-        fixed: FixedPoint,
-        cohort_size: int,
-        start: np.ndarray,
-        first: np.ndarray | None,
-        shared: Mapping[str, np.ndarray],
+        received: Received,
+        report: ClientReport,
+        turn: int,
+        data: ClientData,
         state: State,
+        ask: Callable[[Request], Reply],
     ) -> None:
-        self.id, self.examples = work.client, int(job.data.sizes[work.client])
-        self.steps, self.lr, self.cohort_size = len(work.batch_sizes), lr, cohort_size
-        self.settings, self.shared = job.settings, shared
+        self.id, self.examples, self.steps = report.client, report.examples, len(data.batch_sizes)
+        self.lr, self.cohort_size = received.lr, received.cohort_size
+        self.settings, self.shared = received.settings, received.shared
         self.kept = {key: value for key, value in state.items() if key.startswith(".")}
         self.state = {key: value for key, value in state.items() if key not in self.kept}
-        self._job, self.work, self._fixed = job, work._replace(share=1.0), fixed
-        self._first, self._cut = first, job.start.layout.count("trainable")
-        if PRIVATE in state:
-            start = start.copy()
-            start[job.method.private] = state[PRIVATE]
-        self._received = start
-        self.weights = start[: self._cut]
-        self.weights.flags.writeable = False
-        self.trained = start  # the whole model after the first call of `train`
-        self._lost_personal = False
-        self.result: LocalResult | None = None
+        self.report, self.turn, self.data = report, turn, data
+        self._method, self._first, self._ask = received.method, received.first, ask
+        self._cut, self.weights = len(received.weights), received.weights
+        self._start = _with_private(received.start, received.method, state)
+        if self._start is not received.start:
+            self.weights = self._start[: self._cut]
+            self.weights.flags.writeable = False
+        self.trained = self._start  # the whole model after the first call of `train`
+        self._result: LocalResult | None = None
+        self._has_diverged = False
 
     def train(
         self,
@@ -67,66 +88,68 @@ class LocalClient:
         mu: float = 0.0,
         offset: np.ndarray | None = None,
     ) -> np.ndarray:
-        flat = self._received
+        flat = self._start
         if start is not None:
             flat = np.concatenate([self._vector(start, "start"), flat[self._cut :]])
         anchor = self.weights if anchor is None else self._vector(anchor, "anchor")
-        pull = GradientCorrection(
-            anchor, mu, None if offset is None else self._vector(offset, "offset")
-        )
-        trained, result = self._descend(flat, pull, "")
-        if self.result is None:
-            self.trained, self.result = trained, result
-        elif result.diverged:
-            self.result = self.result._replace(diverged=True)
+        offset = None if offset is None else self._vector(offset, "offset")
+        trained, result = self._descend(flat, GradientCorrection(anchor, mu, offset), "")
+        if self._result is None:
+            self.trained, self._result = trained, result
         return trained[: self._cut].copy()
 
     def train_personal(self, *, mu: float = 0.0) -> None:
-        if not self._job.method.algorithm.has_personal_models:
+        if not self._method.algorithm.has_personal_models:
             raise RunError("an algorithm that calls train_personal must set has_personal_models.")
-        self._lost_personal |= self.train_own(
-            PERSONAL, GradientCorrection(self.weights, mu)
-        ).diverged
+        self._train_kept(".personal", GradientCorrection(self.weights, mu))
 
-    def train_own(self, key: str, pull: GradientCorrection) -> LocalResult:
-        """Go on with a lasting model; one that diverges stays as it was."""
-        self.kept[key], result = self._descend(
-            np.asarray(self.kept.get(key, self._first)), pull, key
-        )
-        return result
+    def train_alone(self, model: str) -> None:
+        """Go on with a lasting model that never meets the global one, and report its scores."""
+        self._result = self._train_kept(f".{model}", GradientCorrection())
 
     def message(self) -> dict[str, Any]:
         """Run the algorithm, and give the vectors that it wants to send."""
-        message = self._job.method.algorithm.client_update(self)
+        message = self._method.algorithm.client_update(self)
         return dict(message) if isinstance(message, Mapping) else {"delta": message}
 
-    def pack(self, parts: dict[str, Any]) -> dict[str, np.ndarray] | None:
-        """The message with "delta" in the whole buffer's layout, or None if the client diverged."""
-        method = self._job.method
-        statistics = self.trained[self._cut :] - self._received[self._cut :]
-        delta = np.concatenate([self._vector(parts.pop("delta", ()), "update"), statistics])
-        if method.private.size:
-            self.kept[PRIVATE] = self._received[method.private] + delta[method.private]
-            delta[method.private] = 0
-        vectors = {"delta": delta} | {k: np.asarray(v, np.float32) for k, v in parts.items()}
-        has_diverged = self._lost_personal or (self.result and self.result.diverged)
-        return None if has_diverged or not self._fixed.admits(vectors) else vectors
+    def update(self, message: Mapping[str, Any]) -> ClientUpdate:
+        """A message as it enters the chain."""
+        vectors = self._vectors(message) if self._method.algorithm.sends_updates else {}
+        is_lost = self._has_diverged or not all(map(is_finite, vectors.values()))
+        result = (self._result or _UNTRAINED)._replace(diverged=is_lost)
+        report, trained = self.report._replace(**result._asdict()), self.trained
+        return ClientUpdate(report, self.turn, vectors, self.kept | self.state, lambda: trained)
+
+    def _vectors(self, message: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        """Copies, with "delta" in the whole buffer's layout and without the private tensors."""
+        statistics = self.trained[self._cut :] - self._start[self._cut :]
+        delta = np.concatenate([self._vector(message.get("delta", ()), "update"), statistics])
+        if (private := self._method.private).size:
+            self.kept[_PRIVATE] = self._start[private] + delta[private]
+            self._has_diverged |= not is_finite(delta)
+            delta[private] = 0
+        with np.errstate(over="ignore"):
+            others = {k: np.array(v, np.float32) for k, v in message.items() if k != "delta"}
+        return {"delta": delta} | others
+
+    def _train_kept(self, key: str, correction: GradientCorrection) -> LocalResult:
+        start = np.asarray(self.kept.get(key, self._first))
+        self.kept[key], result = self._descend(start, correction, key)
+        return result
 
     def _descend(
-        self, flat: np.ndarray, pull: GradientCorrection, model: str
+        self, flat: np.ndarray, correction: GradientCorrection, model: str
     ) -> tuple[np.ndarray, LocalResult]:
-        """With --keep-optimizer, each of a client's models has an optimiser of its own."""
-        assert self._job.trainer is not None
-        work, prefix = self.work, f".optimizer{model} "
+        """Train one of the client's models. With --keep-optimizer, each has its own optimiser."""
+        prefix, earlier = f".optimizer{model} ", None
         if self.settings.keep_optimizer:
-            keys = sorted(key for key in self.kept if key.startswith(prefix))
-            work = work._replace(moments=[self.kept[key] for key in keys])
-        [(delta, [result])] = self._job.trainer.train(
-            flat, [[work]], self.lr, self._fixed.limits, pull
-        )
-        if work.moments and not result.diverged:
-            self.kept |= {f"{prefix}{i:05d}": moment for i, moment in enumerate(work.moments)}
-        return flat + delta, result
+            earlier = [self.kept[key] for key in sorted(self.kept) if key.startswith(prefix)]
+        update, result, later = self._ask(Request(self.data, flat, correction, earlier))
+        if result.diverged:
+            self._has_diverged = True
+            return flat, result
+        self.kept |= {f"{prefix}{index:05d}": array for index, array in enumerate(later)}
+        return flat + update, result
 
     def _vector(self, value: object, what: str) -> np.ndarray:
         with np.errstate(over="ignore"):
@@ -136,3 +159,10 @@ class LocalClient:
                 f"the {what} has the shape {vector.shape}, the weights {self.weights.shape}."
             )
         return vector
+
+
+def _with_private(flat: np.ndarray, method: Method, state: State) -> np.ndarray:
+    if method.private.size and _PRIVATE in state:
+        flat = flat.copy()
+        flat[method.private] = state[_PRIVATE]
+    return flat

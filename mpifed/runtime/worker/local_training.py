@@ -1,269 +1,222 @@
-"""A rank's share of one order to train: its blocks of clients, added into fixed-point sums."""
+"""A rank's share of a cohort. Each batch of clients is trained, passes the chain, and is added."""
 
 import math
-import threading
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import groupby
-from typing import ParamSpec, TypeVar
 
 import numpy as np
 
 from mpifed.core.errors import blaming_client
-from mpifed.core.protocols import ClientReport, GradientCorrection, LocalResult, LocalWork
+from mpifed.core.layout import is_finite
+from mpifed.core.protocols import ClientReport
+from mpifed.core.trainer import ClientBatch, GradientCorrection, LocalResult, Trainer, Wanted
 from mpifed.data.batches import Batcher
 from mpifed.methods.views import State
-from mpifed.results import folder as names
-from mpifed.results import weight_files
 from mpifed.runtime.common.client_state import StateShard, WorkerStates
-from mpifed.runtime.common.evaluation import ClientScore
-from mpifed.runtime.common.exact_sum import FixedPoint
+from mpifed.runtime.common.exact_sum import ExactSums
 from mpifed.runtime.common.job import Job
-from mpifed.runtime.common.messages import Arrays, SumKey, Train, TrainReport, check_alike
-from mpifed.runtime.common.stopwatch import Phase
-from mpifed.runtime.steps.attacker import LocalAttacker
-from mpifed.runtime.steps.compression import transmit
-from mpifed.runtime.worker.client import ALONE, LocalClient
-
-P = ParamSpec("P")
-T = TypeVar("T")
-
-_UNTRAINED = LocalResult(math.nan, math.nan, math.nan, 0.0, False)
+from mpifed.runtime.common.messages import Arrays, Train, TrainReport
+from mpifed.runtime.common.steps import ClientUpdate
+from mpifed.runtime.common.stopwatch import ThreadTimer
+from mpifed.runtime.worker.client import LocalClient, Received
+from mpifed.runtime.worker.lockstep import in_lockstep
+from mpifed.runtime.worker.requests import Reply, Request, train_each
+from mpifed.runtime.worker.scoring import Scorer
 
 
-class LocalRound:
-    """`train_blocks` may be called from several threads at once."""
+class LocalTraining:
+    """Carries out one command to train. Several threads may call `train` at once."""
 
     def __init__(
         self,
         job: Job,
-        order: Train,
+        trainer: Trainer,
+        command: Train,
         arrays: Arrays,
-        parcel: StateShard,
+        shard: StateShard,
         batcher: Batcher,
-        test: Callable[[int, str, np.ndarray], list[ClientScore]],
+        scorer: Scorer,
+        timer: ThreadTimer,
     ) -> None:
-        self._job, self._order, self._arrays = job, order, arrays
-        self._batcher, self._test = replace(batcher, timed=partial(self._timed, "reading")), test
-        self._fixed = FixedPoint(job.start.layout, order.exponents)
-        self._tray = WorkerStates(parcel, job.folder, f"round-{order.number:05d}-step{order.step}")
-        self._shared = {
-            k.removeprefix("shared "): a for k, a in arrays.items() if k.startswith("shared ")
-        }
-        for array in self._shared.values():
-            array.flags.writeable = False  # all this rank's clients see the same one
-        self._group_sizes = np.bincount(order.plan.groups)
-        self._lock, self._testing = threading.Lock(), threading.local()
-        self._has_links = bool(job.method.compressor) or order.clip is not None
-        self._timing = threading.Lock()
-        self.report = TrainReport(states=self._tray.changed)
-        self.sums: dict[SumKey, np.ndarray] = {}
-        self.seconds: dict[Phase, float] = defaultdict(float)  # of the blocks, apart from training
-        self.rows: dict[int, np.ndarray] = {}  # the updates to gather, by place in the cohort
+        self.job, self.trainer, self.command, self.arrays = job, trainer, command, arrays
+        self.batcher, self.scorer, self._timer = batcher, scorer, timer
+        self._schedule, self._pipeline = command.schedule, job.pipelines[command.pipeline]
+        stamp = f"round-{command.round:05d}-step{command.serial}"
+        self._states = WorkerStates(shard, job.folder, stamp)
+        self._serve = partial(train_each, trainer, job.layout, command.lr)
+        self.report = TrainReport(states=self._states.changed)
+        self.sums = ExactSums(job.layout, command.values["exponents"])
+        self.gathered: dict[int, np.ndarray] = {}  # single updates, by position in the cohort
 
-    def tasks(self, threads: int, most: int) -> list[list[slice]]:
-        """This rank's blocks. Lone clients that the trainer can take together share a task."""
-        plan, tasks = self._order.plan, list[list[slice]]()
+    def tasks(self, threads: int) -> list[list[np.ndarray]]:
+        """This rank's batches, as tasks for its threads. Batches of one client may share a task."""
+        most = self.trainer.clients_at_once if self.job.lanes == 1 else 1
 
-        def kind(block: slice) -> int | None:
-            can_share = block.stop - block.start == 1 and self._is_plain(block)
-            return int(plan.groups[block.start]) if can_share else None
+        def kind(batch: np.ndarray) -> tuple[int, bool] | None:
+            return None if len(batch) > 1 else (self._group(batch), self._is_plain(batch))
 
-        for group, alike in groupby(plan.blocks_of(self._job.world.rank), kind):
-            blocks = list(alike)
-            turns = math.ceil(len(blocks) / (threads * most))
-            size = 1 if group is None else math.ceil(len(blocks) / (threads * turns))
-            tasks += [blocks[first : first + size] for first in range(0, len(blocks), size)]
+        tasks = []
+        for is_lone, alike in groupby(self._schedule.batches_of(self.job.world.rank), kind):
+            batches = list(alike)
+            turns = math.ceil(len(batches) / (threads * most))
+            size = math.ceil(len(batches) / (threads * turns)) if is_lone else 1
+            tasks += [batches[first : first + size] for first in range(0, len(batches), size)]
         return tasks
 
-    def train_blocks(self, blocks: list[slice]) -> None:
-        job, plan, began = self._job, self._order.plan, time.perf_counter()
-        self._testing.seconds = 0.0
-        group = int(plan.groups[blocks[0].start])
-        places = [place for block in blocks for place in range(block.start, block.stop)]
-        columns = (column[places].tolist() for column in (plan.turns, plan.cohort, plan.shares))
-        works = list(map(self._batcher.work, *columns))
-        if self._is_plain(blocks[0]) and self._has_links:
-            results = list(self._train_for_links(group, places, works))
-        elif self._is_plain(blocks[0]):
-            by_block = [works] if len(blocks) == 1 else [[work] for work in works]
-            results = self._train_together(group, places, by_block)
+    def train(self, batches: list[np.ndarray]) -> None:
+        began, tested = time.perf_counter(), self._timer.on_this_thread("testing")
+        positions = np.concatenate(batches)
+        clients = self._plain_batch(positions)
+        if len(batches[0]) > 1 and (summed := self._for_engine_sum(positions, clients)):
+            reports = self._train_to_sum(positions, summed)
         else:
-            results = [self._train_one(group, *pair) for pair in zip(places, works, strict=True)]
+            reports = [self._send(update) for update in self._updates(positions, clients)]
 
-        seconds = time.perf_counter() - began - self._testing.seconds
-        a_step = seconds / sum(len(work.batch_sizes) for work in works)
-        with self._lock:
-            self.report.test_seconds += self._testing.seconds
-            for work, result in zip(works, results, strict=True):
-                role = "honest" if self._order.alone else job.contest.role(work.client)
-                examples, took = int(job.data.sizes[work.client]), a_step * len(work.batch_sizes)
-                self.report.clients.append(
-                    ClientReport(work.client, group, examples, *result, took, role)
-                )
+        seconds = time.perf_counter() - began - (self._timer.on_this_thread("testing") - tested)
+        steps = [len(data.batch_sizes) for data in clients.data]
+        a_step = seconds / sum(steps)
+        timed = zip(reports, steps, strict=True)
+        self.report.clients.extend([own._replace(seconds=a_step * count) for own, count in timed])
 
-    def _is_plain(self, block: slice) -> bool:
-        """Whether the trainer can train and add up the block with no help."""
-        has_attacker = self._job.contest.is_attacker[self._order.plan.cohort[block]].any()
-        return self._job.method.treats_clients_alike and not self._order.alone and not has_attacker
+    def score(self, client: int, model: str, flat: np.ndarray, splits: Sequence[str]) -> None:
+        """Test a model that a client has made, and report its scores."""
+        wanted = [(client, model, split, flat) for split in splits]
+        self.report.tested.extend(self._timer.timed("testing", self.scorer.client_scores)(wanted))
 
-    def _train_together(
-        self, group: int, places: list[int], blocks: list[list[LocalWork]]
-    ) -> list[LocalResult]:
-        job, start, coming = self._job, self._arrays[f"start {group}"], iter(places)
-        assert job.trainer is not None
-
-        def look_at(client: int, trained: np.ndarray) -> None:
-            self._look_at(next(coming), trained, trained - start)
-
-        is_shown = not self._order.shown.isdisjoint(places)
-        is_seen = is_shown or job.settings.save_updates or job.settings.eval_clients
-        trained = job.trainer.train(
-            start,
-            blocks,
-            self._order.lr,
-            self._fixed.limits,
-            job.pull_towards(start),
-            look_at if is_seen else None,
+    def _plain_batch(self, positions: np.ndarray) -> ClientBatch:
+        """These clients as the default `client_update` trains them."""
+        schedule, received = self._schedule, self._received(positions)
+        turns, ids = schedule.turns[positions].tolist(), schedule.cohort[positions].tolist()
+        return ClientBatch(
+            data=list(map(self.batcher.data_of, turns, ids)),
+            shares=schedule.shares[positions],
+            start=received.start,
+            lr=self.command.lr,
+            correction=GradientCorrection(received.weights, received.method.algorithm.mu),
         )
-        for total, _ in trained:
-            self._add(group, "delta", total, 1)
-        results = [result for _, own in trained for result in own]
-        for place, result in zip(places, results, strict=True):
-            if result.diverged:
-                self.rows.pop(place, None)
-        return results
 
-    def _train_for_links(
-        self, group: int, places: list[int], works: list[LocalWork]
-    ) -> Iterator[LocalResult]:
-        """Each client is a block of its own, since the links need its very update."""
-        trainer, start = self._job.trainer, self._arrays[f"start {group}"]
-        assert trainer is not None
-        terms = self._order.lr, self._fixed.limits, self._job.pull_towards(start)
-        for first in range(0, len(works), trainer.blocks_at_once):
-            some = slice(first, first + trainer.blocks_at_once)
-            trained = trainer.train(start, [[w._replace(share=1.0)] for w in works[some]], *terms)
-            for place, work, (delta, [result]) in zip(
-                places[some], works[some], trained, strict=True
-            ):
-                with blaming_client(work.client):
-                    state = self._tray.take(work.client)
-                    if not result.diverged:
-                        result = self._deliver(
-                            place, {"delta": delta}, state, result, start + delta
-                        )
-                    if not result.diverged:
-                        self._tray.put(work.client, state)
-                yield result
+    def _for_engine_sum(self, positions: np.ndarray, clients: ClientBatch) -> ClientBatch | None:
+        """The batch with the steps left to the engine, unless one needs the single updates."""
+        batch = clients if self._is_plain(positions) else None
+        for hooks in (*self._pipeline.steps, *self._pipeline.observers):
+            batch = batch and hooks.in_engine(batch, self.command)
+        return batch
 
-    def _train_one(self, group: int, place: int, work: LocalWork) -> LocalResult:
-        start, order = self._arrays[f"start {group}"], self._order
-        with blaming_client(work.client):
-            client = LocalClient(
-                self._job,
-                work,
-                order.lr,
-                self._fixed,
-                int(self._group_sizes[group]),
-                start,
-                self._arrays.get("first"),
-                self._shared,
-                self._tray.take(work.client),
-            )
-            if order.alone:
-                result = client.train_own(ALONE, GradientCorrection())
-            elif (result := self._send(place, client)).diverged:
-                return result  # its state stays as it was
-            self._tray.put(work.client, client.kept | client.state)
-        return result
+    def _train_to_sum(self, positions: np.ndarray, clients: ClientBatch) -> list[ClientReport]:
+        """The engine adds the updates up. Any that it also brings back are only looked at."""
+        sees_all = any(observer.needs_updates for observer in self._pipeline.observers)
+        seen = [
+            k for k, p in enumerate(positions.tolist()) if sees_all or p in self.command.gathered
+        ]
+        trained = self.trainer.train(clients, Wanted(total=True, updates=seen))
+        assert trained.total is not None
+        self._add(self._group(positions), "delta", trained.total, share=1)
+        reports = self._reports(positions, trained.results(self.job.layout))
+        for k in seen:
+            with blaming_client(reports[k].client):
+                self._pass_chain(self._plain_update(reports[k], clients, trained.updates[k], {}))
+        return reports
 
-    def _send(self, place: int, client: LocalClient) -> LocalResult:
-        """The start of a client's chain: it trains, or attacks."""
-        job, attacker = self._job, None
-        if job.contest.is_attacker[client.id]:
-            attacker = LocalAttacker(job, self._order, place, client, self._batcher, self._arrays)
-        vectors = client.pack(attacker.message() if attacker else client.message())
-        result, trained = client.result or _UNTRAINED, client.trained
-        if vectors is None:
-            return result._replace(diverged=True)
-        if attacker:
-            trained = attacker.model(client.weights + vectors["delta"][: len(client.weights)])
-            if attacker.goal and place in self._order.witnesses:
-                if attacker.unboosted is not None:
-                    unboosted = attacker.model(client.weights + attacker.unboosted)
-                    self._score(client.id, "unboosted", unboosted)
-                self._score(client.id, "boosted", trained)
-            result = result._replace(update_size=job.start.layout.sizes_of(vectors["delta"])[1])
-        return self._deliver(place, vectors, client.kept, result, trained)
+    def _updates(self, positions: np.ndarray, clients: ClientBatch) -> Iterator[ClientUpdate]:
+        """Each client's own update, made for as many at a time as the engine takes together."""
+        make = self._plain_updates if self._is_plain(positions) else self._algorithm_updates
+        for first in range(0, len(positions), self.trainer.clients_at_once):
+            some = slice(first, first + self.trainer.clients_at_once)
+            yield from make(positions[some], clients[some])
 
-    def _deliver(
-        self,
-        place: int,
-        vectors: dict[str, np.ndarray],
-        state: State,
-        result: LocalResult,
-        trained: np.ndarray,
-    ) -> LocalResult:
-        """The rest of the chain: compress, clip, and add to the sums."""
-        job, plan = self._job, self._order.plan
-        group, turn, client = (
-            int(column[place]) for column in (plan.groups, plan.turns, plan.cohort)
-        )
-        delta, bytes_up, fits = transmit(
-            job, vectors["delta"], state, turn, client, self._order.clip
-        )
-        if job.method.compressor and not self._fixed.admits({"delta": delta}):
-            return result._replace(diverged=True, bytes_up=bytes_up)
-        for name, vector in (vectors | {"delta": delta}).items():
-            self._add(group, name, vector, float(plan.shares[place]))
-        if job.contest.is_on:  # to compare the roles, the norm is of what was sent
-            result = result._replace(update_norm=job.start.layout.sizes_of(delta)[0])
-        self._look_at(place, trained, delta)
-        return result._replace(bytes_up=bytes_up, fits_clip=fits)
+    def _plain_updates(self, positions: np.ndarray, clients: ClientBatch) -> Iterator[ClientUpdate]:
+        trained = self.trainer.train(clients, Wanted(total=False, updates=range(len(clients))))
+        for k, report in enumerate(self._reports(positions, trained.results(self.job.layout))):
+            with blaming_client(report.client):
+                state = self._states.take(report.client)
+            yield self._plain_update(report, clients, trained.updates[k], state)
+
+    def _plain_update(
+        self, report: ClientReport, clients: ClientBatch, delta: np.ndarray, state: State
+    ) -> ClientUpdate:
+        turn = int(self._schedule.turns[report.position])
+        return ClientUpdate(report, turn, {"delta": delta}, state, lambda: clients.start + delta)
+
+    def _algorithm_updates(self, positions: np.ndarray, clients: ClientBatch) -> list[ClientUpdate]:
+        """Run `client_update` for all these clients, who meet at each call of `client.train`."""
+        received = self._received(positions)
+        reports = self._reports(positions, [LocalResult(0, 0, 0, 0, False)] * len(positions))
+
+        def run(k: int, ask: Callable[[Request], Reply]) -> ClientUpdate:
+            report, turn = reports[k], int(self._schedule.turns[positions[k]])
+            with blaming_client(report.client):
+                state = self._states.take(report.client)
+                client = LocalClient(received, report, turn, clients.data[k], state, ask)
+                for step in self._pipeline.steps:
+                    if step.takes_over(np.array([client.id])):
+                        return step.client_update(client, self)
+                return client.update(client.message())
+
+        return in_lockstep([partial(run, k) for k in range(len(positions))], self._serve)
+
+    def _send(self, update: ClientUpdate) -> ClientReport:
+        """A client that diverges adds nothing, and its state stays as it was."""
+        with blaming_client(update.report.client):
+            if self._pass_chain(update):
+                report = update.report
+                for name, vector in update.vectors.items():
+                    self._add(report.group, name, vector, self._schedule.shares[report.position])
+                self._states.put(report.client, update.state)
+        return update.report
+
+    def _pass_chain(self, update: ClientUpdate) -> bool:
+        """Apply the steps and then the observers. Tells whether the update got through."""
+        if update.report.diverged:
+            return False
+        given = update.vectors.get("delta")
+        for step in self._pipeline.steps:
+            step.on_client(update, self.command)
+        if (sent := update.vectors.get("delta")) is not given and not is_finite(np.asarray(sent)):
+            update.report = update.report._replace(diverged=True)
+            return False
+        for observer in self._pipeline.observers:
+            observer.on_client(update, self)
+        if update.report.position in self.command.gathered:
+            self.gathered[update.report.position] = update.vectors["delta"]
+        return True
 
     def _add(self, group: int, name: str, values: np.ndarray, share: float) -> None:
-        if name == "delta" and self._job.contest.replaces_sum:
-            return
-        with self._lock:
-            if (group, name) not in self.sums:
-                self.sums[group, name] = self._job.sums.zeros((group, name), values.shape)
-                self.report.shapes[group, name] = values.shape
-            check_alike(name, self.sums[group, name].shape, values.shape)
-            self._timed("summing", self._fixed.add)(self.sums[group, name], values, name, share)
+        if name != "delta" or not self._pipeline.replaces_sum:
+            self._timer.timed("summing", self.sums.add)((group, name), values, float(share))
 
-    def _look_at(self, place: int, trained: np.ndarray, update: np.ndarray) -> None:
-        job, client = self._job, int(self._order.plan.cohort[place])
-        if place in self._order.shown:
-            self.rows[place] = update
-        if job.settings.save_updates and not job.contest.replaces_sum:
-            with self._lock:
-                save_update(job, self._order.number, client, update)
-        if job.settings.eval_clients:
-            self._score(client, "trained", trained)
+    def _is_plain(self, positions: np.ndarray) -> bool:
+        """Whether all these clients take the default `client_update`, which then need not run."""
+        ids = self._schedule.cohort[positions]
+        is_taken_over = any(step.takes_over(ids) for step in self._pipeline.steps)
+        return self._pipeline.method.treats_clients_alike and not is_taken_over
 
-    def _timed(self, phase: Phase, function: Callable[P, T]) -> Callable[P, T]:
-        def call(*arguments: P.args, **keywords: P.kwargs) -> T:
-            began = time.perf_counter()
-            result = function(*arguments, **keywords)
-            took = time.perf_counter() - began
-            with self._timing:
-                self.seconds[phase] += took
-            return result
+    def _group(self, positions: np.ndarray) -> int:
+        return int(self._schedule.groups[positions[0]])
 
-        return call
+    def _received(self, positions: np.ndarray) -> Received:
+        group = self._group(positions)
+        start = self.arrays[f"start {group}"]
+        shared = {k[7:]: array for k, array in self.arrays.items() if k.startswith("shared ")}
+        weights = start[: self.job.layout.trainable_size]
+        for array in (weights, *shared.values()):
+            array.flags.writeable = False  # all this rank's clients see the same one
+        return Received(
+            settings=self.job.settings,
+            method=self._pipeline.method,
+            lr=self.command.lr,
+            cohort_size=int(np.count_nonzero(self._schedule.groups == group)),
+            start=start,
+            weights=weights,
+            first=self.arrays.get("first"),
+            shared=shared,
+        )
 
-    def _score(self, client: int, model: str, flat: np.ndarray) -> None:
-        began = time.perf_counter()
-        self.report.tested.extend(self._test(client, model, flat))
-        self._testing.seconds += time.perf_counter() - began
-
-
-def save_update(job: Job, number: int, client: int, update: np.ndarray) -> None:
-    """Add an update to this rank's part of the round's file."""
-    part = weight_files.update_part(names.round_file(job.folder, "updates", number), job.world.rank)
-    facts = {"examples": job.data.sizes[client], "role": job.contest.role(client)}
-    weight_files.add_update(part, job.start.layout, client, facts, update)
+    def _reports(self, positions: np.ndarray, results: Sequence[LocalResult]) -> list[ClientReport]:
+        ids, group = self._schedule.cohort[positions], self._group(positions)
+        columns = ids.tolist(), positions.tolist(), self.job.data.sizes[ids].tolist(), results
+        return [
+            ClientReport(client, position, group, examples, *result)
+            for client, position, examples, result in zip(*columns, strict=True)
+        ]

@@ -59,12 +59,12 @@ class IncentiveRank(TrainingRank):
         self._write(job, self._population.before())
 
     def conclude(self, job: Job, writer: RunWriter, collectives: Collectives) -> None:
-        assert writer.first is not None
+        assert writer.state.first is not None
         scores = StoredRun(job.folder).client_eval.query(
-            f"round == {writer.rounds_done} and model == 'alone' and metric == 'accuracy'"
+            f"round == {writer.state.rounds_done} and model == 'alone' and metric == 'accuracy'"
         )
         trained = dict(zip(scores["client"], scores["value"], strict=True))
-        untrained = collectives.test(writer.first)["accuracy"]
+        untrained = collectives.test(writer.state.first)["accuracy"]
         sizes = self._population.sizes
         alone = [trained.get(job.data.client_name(i), untrained) for i in range(len(sizes))]
         federated = writer.last_row["test_accuracy"]

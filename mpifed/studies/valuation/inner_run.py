@@ -12,6 +12,7 @@ from mpifed.runtime.common.messages import Finish
 from mpifed.runtime.records.console import Console
 from mpifed.runtime.records.writer import RunWriter
 from mpifed.runtime.server.loop import Server
+from mpifed.runtime.steps.chain import with_pipelines
 from mpifed.studies.valuation.request import INNER_RUN
 
 
@@ -19,7 +20,7 @@ class InnerRun:
     def __init__(self, job: Job) -> None:
         settings = dataclasses.replace(job.settings, save_updates=True, save_weights=True)
         self.folder = job.folder / INNER_RUN
-        self._job = dataclasses.replace(job, settings=settings, folder=self.folder)
+        self._job = with_pipelines(dataclasses.replace(job, settings=settings, folder=self.folder))
         self.writer: RunWriter | None = None  # on rank 0, while it runs
         self.collectives: Collectives | None = None
 

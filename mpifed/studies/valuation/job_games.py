@@ -52,7 +52,7 @@ def _retraining_game(job: Job, retraining: Retraining) -> Game:
     def model(coalition: int) -> np.ndarray:
         flat, is_ruined, diverged = retraining.train(clients[members(coalition)].tolist())
         if coalition == everyone(len(clients)):
-            if is_ruined and not job.contest.attack:
+            if is_ruined and not job.adversary.attack:
                 raise RunError(
                     "every client's update diverged. Try a lower learning rate, such as "
                     f"--lr {settings.lr / 10:g}."

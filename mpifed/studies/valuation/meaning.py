@@ -35,7 +35,7 @@ def objection(training: ResolvedRun, method: Method) -> str | None:
 
 
 def _against_retraining(training: ResolvedRun) -> str | None:
-    settings, rule = training.settings, training.contest.rule
+    settings, rule = training.settings, training.defense.rule
     is_partial = training.cohort_size < np.count_nonzero(training.data.sizes)
     if is_partial or settings.client_dropout or not settings.sampler.is_built_in:
         return (
@@ -46,7 +46,7 @@ def _against_retraining(training: ResolvedRun) -> str | None:
         return "it trains every coalition for the same --rounds, so it takes no --stop-at."
     if settings.aggregator.name == "fltrust":
         return "fltrust's server trains on rows of clients that are outside the coalition."
-    if training.contest.attack and training.contest.attack.colludes:
+    if training.adversary.attack and training.adversary.attack.colludes:
         return (
             f"the attack {settings.attack} is forged from the honest updates, so it would be "
             "another attack in each coalition."
@@ -60,7 +60,7 @@ def _against_updates(training: ResolvedRun) -> str | None:
     settings, algorithm = training.settings, training.strategy.algorithm
     if has_own_client_update(algorithm) and overrides(algorithm, "server_update"):
         return f"the step of {settings.algorithm.name} needs more than the saved updates."
-    if not training.contest.rule.is_plain_mean:
+    if not training.defense.rule.is_plain_mean:
         return f"it takes means of updates, and --aggregator {settings.aggregator} does not."
     if settings.edge_rounds > 1 or (settings.edges > 1 and settings.edge_weights != "size"):
         return "under --edge-rounds or --edge-weights equal, a step is no mean of the updates."

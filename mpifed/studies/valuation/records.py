@@ -93,7 +93,9 @@ class Records:
             "value": [f"{values[client]:.6f}" for client in shown],
             "stderr": [f"{errors[client]:.6f}" for client in shown] if errors.any() else [],
             "examples": [f"{job.data.sizes[client]:,}" for client in shown],
-            "role": [job.contest.role(client) for client in shown] if job.contest.attack else [],
+            "role": [job.adversary.role(client) for client in shown]
+            if job.adversary.attack
+            else [],
         }
         cells = [[title, *column] for title, column in columns.items() if column]
         padded = ([cell.rjust(max(map(len, column))) for cell in column] for column in cells)
@@ -103,11 +105,11 @@ class Records:
         return lines
 
     def _rows(self, appraisal: Appraisal) -> Iterator[list[Any]]:
-        data, contest = self._job.data, self._job.contest
-        width = 6 if contest.attack else 5
+        data, adversary = self._job.data, self._job.adversary
+        width = 6 if adversary.attack else 5
         yield ["client", "value", "stderr", "examples", "name", "role"][:width]
         for client, cells in enumerate(zip(appraisal.values, appraisal.errors, strict=True)):
-            described = [data.sizes[client], data.client_name(client), contest.role(client)]
+            described = [data.sizes[client], data.client_name(client), adversary.role(client)]
             yield [client, *cells, *described][:width]
 
 

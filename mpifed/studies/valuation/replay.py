@@ -38,8 +38,8 @@ class History:
         numbers = range(1, info["rounds_done"] + 1)
         if len(counted) < len(numbers) or len(trained) != counted["clients"].sum():
             raise InputError(f"{folder} lacks rows of rounds.csv or of its r*-clients.csv files.")
-        sound = trained[~trained["diverged"].astype(bool)] if len(trained) else trained
-        groups = sound.groupby("round")["client"] if len(sound) else ()
+        finite = trained[~trained["diverged"].astype(bool)] if len(trained) else trained
+        groups = finite.groupby("round")["client"] if len(finite) else ()
         by_round = {number: rows.to_numpy() for number, rows in groups}
         lost = [n for n in by_round if not names.round_file(folder, "updates", n).exists()]
         if lost:

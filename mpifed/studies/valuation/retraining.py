@@ -5,7 +5,6 @@ import dataclasses
 import shutil
 import tempfile
 import threading
-from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -13,11 +12,13 @@ from typing import NamedTuple
 import numpy as np
 
 from mpifed.cluster.world import World
+from mpifed.results.checkpoints import Checkpoint
 from mpifed.results.folder import CLIENT_STATE
 from mpifed.runtime.collectives import Collectives
-from mpifed.runtime.common.client_state import ClientStates
 from mpifed.runtime.common.job import Job
-from mpifed.runtime.server.round import ServerRound, States
+from mpifed.runtime.server.round import ServerRound
+from mpifed.runtime.server.state import ServerState
+from mpifed.runtime.steps.chain import with_pipelines
 
 _SCRATCH = ".scratch-"
 
@@ -41,35 +42,34 @@ class Retraining:
         # For spilled client states. A cluster's temporary folder is often small, or in memory.
         self._scratch = tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=job.folder)
         unwatched = {"save_updates": False, "eval_clients": False, "local_baseline": False}
-        self._job = dataclasses.replace(
+        alone = dataclasses.replace(
             job,
             world=World(),
             places=[dataclasses.replace(job.places[job.world.rank], rank=0)],
             settings=dataclasses.replace(job.settings, **unwatched),  # type: ignore[arg-type]
-            contest=dataclasses.replace(job.contest, detectors=()),
+            defense=dataclasses.replace(job.defense, detectors=()),
+            rounds_done=0,
+            stored=Checkpoint(job.start),
             folder=Path(self._scratch.name),
         )
+        self._job = with_pipelines(alone)
         self._collectives = Collectives(self._job, stopping, recorder=None)
 
     def train(self, clients: Sequence[int]) -> Trained:
         """The final weights of a run in which only these clients have data."""
-        data, flat = copy.copy(self._job.data), self._job.start.flat
+        data = copy.copy(self._job.data)
         data.sizes = np.where(np.isin(np.arange(len(data.sizes)), clients), data.sizes, 0)
         job = dataclasses.replace(self._job, data=data)
-        kept = ClientStates(job.folder, job.settings.state_memory << 20, {})
-        first = flat if job.method.algorithm.has_personal_models else None
-        states: States = defaultdict(dict)
-        is_ruined, diverged = False, 0
-        for number in range(1, job.settings.rounds + 1) if data.sizes.any() else ():
-            server = ServerRound(job, self._collectives, kept, number, flat, first, states)
+        state, is_ruined, diverged = ServerState.at_start(job), False, 0
+        for _ in range(job.settings.rounds if data.sizes.any() else 0):
+            server = ServerRound(job, self._collectives, state)
             server.is_evaluated = False
-            flat, states = server.advance(), server.states()
-            kept.commit()
+            state.commit(dataclasses.replace(job.start, flat=server.advance()), server.end())
             counts = server.summary()
             is_ruined = counts["diverged"] == counts["clients"] > 0
             diverged += counts["diverged"]
         shutil.rmtree(job.folder / CLIENT_STATE, ignore_errors=True)
-        return Trained(flat, is_ruined, diverged)
+        return Trained(state.weights.flat, is_ruined, diverged)
 
     def test(self, flat: np.ndarray) -> dict[str, float]:
         """A model's scores on the test set, such as "accuracy" and "loss"."""

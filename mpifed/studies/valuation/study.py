@@ -105,7 +105,7 @@ class ValuationRank(GuardedRank):
 
     def has_advanced(self) -> bool:
         if writer := self._inner and self._inner.writer:
-            return writer.rounds_done > self._began_after
+            return writer.state.rounds_done > self._began_after
         return bool(self._dealer and self._dealer.computed)
 
     def _train(self, valuation: Valuation, watchdog: Watchdog, stack: ExitStack) -> History:

@@ -1,0 +1,195 @@
+"""The seam between the runtime and the engine: what a trainer is given, and what it gives back."""
+
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from mpifed.core.layout import Layout, Weights
+from mpifed.core.protocols import Batch, Rows, Scores
+
+# The optimiser's variables and the model's integer ones. An empty list stands for a new optimiser.
+OptimizerState = Sequence[Any]
+
+
+class ClientData(NamedTuple):
+    """One client's batches in one round. They are made on demand, so any number will fit."""
+
+    client: int
+    seed: int  # for the model's own randomness, such as dropout
+    batch_sizes: np.ndarray  # one a step
+    read: Callable[[int, int], Batch]  # the examples of steps [first, stop), back to back
+    rows: Callable[[int, int], Rows] | None = None  # the same, if they are stored rows unchanged
+
+
+class GradientCorrection(NamedTuple):
+    """Terms added to every gradient of the trainable weights: g + mu·(w − anchor) + offset."""
+
+    anchor: np.ndarray | None = None
+    mu: float | np.ndarray = 0.0
+    offset: np.ndarray | None = None
+
+    @property
+    def terms(self) -> dict[str, Any]:
+        """Those that have an effect, by name."""
+        given = {"anchor": self.anchor, "mu": self.mu} if np.any(self.mu) else {}
+        return given if self.offset is None else given | {"offset": self.offset}
+
+
+@dataclass(frozen=True)
+class ClientBatch:
+    """Clients that one call trains.
+
+    `start` and each term of `correction` are either shared, or have a row for each client.
+    """
+
+    data: Sequence[ClientData]
+    shares: np.ndarray  # each one's weight in the sum
+    start: np.ndarray
+    lr: float
+    correction: GradientCorrection = GradientCorrection()
+    optimizer_states: Sequence[OptimizerState] | None = None  # if given, the new ones come back
+    clip: float = math.inf  # an update of a larger norm enters the sum scaled down to this
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def __getitem__(self, clients: slice) -> "ClientBatch":
+        """Some of the clients. A term that has one row left becomes a shared one."""
+
+        def rows(term: Any, shared_rank: int = 1) -> Any:
+            if np.ndim(term) <= shared_rank:
+                return term
+            return own[0] if len(own := term[clients]) == 1 else own
+
+        anchor, mu, offset = self.correction
+        return replace(
+            self,
+            data=self.data[clients],
+            shares=self.shares[clients],
+            start=rows(self.start),
+            correction=GradientCorrection(rows(anchor), rows(mu, 0), rows(offset)),
+            optimizer_states=self.optimizer_states and self.optimizer_states[clients],
+        )
+
+    def unweighted(self) -> "ClientBatch":
+        """The batch whose sum is that of the updates as they are."""
+        return replace(self, shares=np.ones(len(self)), clip=math.inf)
+
+    @property
+    def start_alike(self) -> bool:
+        """Whether the start and the correction are shared."""
+        vectors = (self.start, self.correction.anchor, self.correction.offset)
+        return not np.ndim(self.correction.mu) and all(v is None or v.ndim == 1 for v in vectors)
+
+    @cached_property
+    def seeds(self) -> np.ndarray:
+        return np.array([own.seed for own in self.data], np.int32)
+
+    @cached_property
+    def batch_sizes(self) -> np.ndarray:
+        """A row for each client and a column for each step, with 0 after a client's last step."""
+        sizes = np.zeros((len(self), max(len(own.batch_sizes) for own in self.data)), np.int32)
+        for row, own in zip(sizes, self.data, strict=True):
+            row[: len(own.batch_sizes)] = own.batch_sizes
+        return sizes
+
+
+class Wanted(NamedTuple):
+    """What a call must bring back from the device, beside each client's metrics."""
+
+    total: bool = True
+    updates: Collection[int] = ()  # by position in the batch; they never change the total's bits
+
+
+class LocalResult(NamedTuple):
+    loss: float
+    accuracy: float
+    update_norm: float
+    update_size: float  # root of the mean, over tensors, of the mean squared change
+    diverged: bool
+
+
+@dataclass(frozen=True)
+class Trained:
+    """The outcome of a ClientBatch.
+
+    A client has diverged if the squared norm of its update is not finite in float32 for some
+    tensor. It adds nothing to the total, and its update and optimiser state mean nothing.
+    """
+
+    scores: np.ndarray  # a row for each client: examples, summed loss, correct
+    squares: np.ndarray  # a row for each client: its update's squared norm in each tensor
+    total: np.ndarray | None = None  # the sum of share × clipped update
+    updates: Mapping[int, np.ndarray] = field(default_factory=dict)  # neither weighted nor clipped
+    optimizer_states: Sequence[OptimizerState] = ()
+
+    @np.errstate(all="ignore")
+    def results(self, layout: Layout) -> list[LocalResult]:
+        squares, trainable = self.squares.astype(float), len(layout.indices("trainable"))
+        columns = (
+            self.scores[:, 1] / self.scores[:, 0],
+            self.scores[:, 2] / self.scores[:, 0],
+            np.sqrt(squares.sum(axis=1)),
+            np.sqrt((squares / layout.sizes)[:, :trainable].mean(axis=1)),
+            ~np.isfinite(squares).all(axis=1),
+        )
+        return list(map(LocalResult, *(column.tolist() for column in columns)))
+
+
+class Stepped(NamedTuple):
+    weights: np.ndarray
+    optimizer_state: OptimizerState  # for the next step
+    loss: float  # before the step
+
+
+class Tested(NamedTuple):
+    scores: Scores
+    predictions: np.ndarray | None  # of the first head: probabilities, or regressed values
+
+
+class Trainer(Protocol):
+    """Trains and tests a model. Its methods may be called from several threads at once.
+
+    With one lane, a call that wants no total gives each client the bits that it would get alone.
+    """
+
+    lanes: int  # clients that one compiled call trains side by side
+    clients_at_once: int  # how many it trains faster in one call than one by one
+
+    def train(self, clients: ClientBatch, wanted: Wanted) -> Trained: ...
+
+    def step(
+        self,
+        flat: np.ndarray,
+        batch: Batch,
+        lr: float,
+        optimizer_state: OptimizerState,
+        seed: int | None,
+        correction: GradientCorrection,
+        ascend: bool,
+    ) -> Stepped:
+        """One step of the optimiser. Without a seed, dropout is off."""
+
+    def evaluate(
+        self, weights: Sequence[np.ndarray], pieces: Sequence[Rows], predicts: bool
+    ) -> list[Tested]:
+        """Test each piece with its own flat weights, which are often one and the same array."""
+
+    def weights(self) -> Weights:
+        """The weights that the model was built or loaded with."""
+
+    def load(self, weights: Weights) -> None:
+        """Take over the frozen weights, and trace the model."""
+
+    def describe(self) -> str:
+        """What does the computing, in a few words."""
+
+    def close(self) -> None:
+        """Put back the weights of a model that the user holds."""
+
+    def save(self, flat: np.ndarray, path: str) -> None:
+        """Write the model with these weights as a .keras file."""

@@ -1,0 +1,117 @@
+"""What the trainers of Keras models share: building the model, its weights, and saving it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import Any
+
+import keras
+import numpy as np
+
+from mpifed.core.errors import InputError
+from mpifed.core.layout import Weights
+from mpifed.core.protocols import Batch, Rows
+from mpifed.core.trainer import (
+    ClientBatch,
+    GradientCorrection,
+    OptimizerState,
+    Stepped,
+    Tested,
+    Trained,
+    Wanted,
+)
+from mpifed.core.user_code import blame
+from mpifed.engine.config import TrainerConfig
+from mpifed.engine.keras import models
+from mpifed.engine.keras.objective import Objective
+from mpifed.engine.keras.optimizers import make_optimizer
+
+
+class KerasTrainer(ABC):
+    """A Trainer, less the compiled loops that each back end writes."""
+
+    lanes = clients_at_once = 1
+
+    def __init__(self, config: TrainerConfig, policy: str | None) -> None:
+        """`policy` is Keras' name for the mixed precision to compute in, if any."""
+        self.config, self._policy = config, policy
+        self.objective = self._build(0)
+        model = self.objective.model
+        self.layout = models.layout_of(model)
+        if not self.layout.trainable_size:
+            raise InputError(f"the model {config.model} has no trainable weights.")
+        if policy and not models.computes_in_half(model):
+            raise InputError(
+                f"--precision mixed cannot change the layers of {config.model}, which are made "
+                "already. Give a function that makes them, or set their dtype policy yourself."
+            )
+        # The user may hold on to the model, or to layers of it.
+        self._as_built = None if config.model.is_built_in else model.get_weights()
+        if config.weights_file:
+            models.load_weights_file(model, config.weights_file)
+
+    @abstractmethod
+    def train(self, clients: ClientBatch, wanted: Wanted) -> Trained: ...
+
+    @abstractmethod
+    def step(
+        self,
+        flat: np.ndarray,
+        batch: Batch,
+        lr: float,
+        optimizer_state: OptimizerState,
+        seed: int | None,
+        correction: GradientCorrection,
+        ascend: bool,
+    ) -> Stepped: ...
+
+    @abstractmethod
+    def evaluate(
+        self, weights: Sequence[np.ndarray], pieces: Sequence[Rows], predicts: bool
+    ) -> list[Tested]: ...
+
+    @abstractmethod
+    def describe(self) -> str: ...
+
+    @abstractmethod
+    def trace(self) -> None:
+        """Trace the local loop now, so that a model that cannot be traced is bad input."""
+
+    def weights(self) -> Weights:
+        return Weights.from_arrays(self.layout, self.objective.model.get_weights())
+
+    def load(self, weights: Weights, traces: bool = True) -> None:
+        self._loaded = weights
+        if traces:
+            self.trace()
+
+    def close(self) -> None:
+        if self._as_built:
+            models.set_weights(self.objective.model, self._as_built)
+
+    def save(self, flat: np.ndarray, path: str) -> None:
+        models.set_weights(self.objective.model, replace(self._loaded, flat=flat).arrays())
+        self.objective.model.save(path)
+
+    def make_optimizer(self, model: keras.Model) -> Any:
+        is_half = model.dtype_policy.name == "mixed_float16"
+        return make_optimizer(self.config.optimizer, self.config.lr, scales_loss=is_half)
+
+    @abstractmethod
+    def _building(self, index: int) -> AbstractContextManager[Any]:
+        """The context in which a copy of the model is built, such as its device."""
+
+    def _build(self, index: int) -> Objective:
+        config, problem = self.config, self.config.problem
+        with self._building(index), models.seeded(config.seed), models.computing_in(self._policy):
+            model = self._placed(models.build_model(config.model, problem))
+            try:
+                with blame("running it"):
+                    return Objective(model, problem)
+            except InputError as error:
+                raise InputError(f"{config.model} does not fit {problem.name}: {error}") from error
+
+    def _placed(self, model: keras.Model) -> keras.Model:
+        """The model on this rank's device, also if the user has built it on another."""
+        return model

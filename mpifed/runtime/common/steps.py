@@ -1,0 +1,139 @@
+"""The chain that an update passes through, between a client's training and the server's step.
+
+A feature of the round is a Step or an Observer. Client hooks run in the chain's order, and server
+hooks in reverse; in both, the observers come last.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from mpifed.core.protocols import ClientReport
+from mpifed.core.trainer import ClientBatch
+from mpifed.methods.views import Group, Mean, State
+from mpifed.runtime.common.messages import Train
+from mpifed.runtime.common.method import Method
+from mpifed.runtime.common.stopwatch import Phase
+
+if TYPE_CHECKING:
+    from mpifed.runtime.server.round import ServerRound
+    from mpifed.runtime.worker.client import LocalClient
+    from mpifed.runtime.worker.local_training import LocalTraining
+
+
+@dataclass
+class ClientUpdate:
+    """What one client sends. A step replaces a vector, and never edits it in place."""
+
+    report: ClientReport
+    turn: int  # keys its randomness: the round, in a plain run
+    vectors: dict[str, np.ndarray]  # "delta" has the layout of the whole buffer
+    state: State  # the client's; it is stored unless the client diverges
+    model: Callable[[], np.ndarray]  # gives the client's flat weights after its training
+
+
+@dataclass
+class GroupResult:
+    """What the server has of a group of clients that are averaged together."""
+
+    group: Group
+    command: Train
+    reports: list[ClientReport]
+    senders: np.ndarray  # the client of each row of the table; one that diverged has none
+    table: np.ndarray  # the single updates that were gathered
+    delta: np.ndarray | None  # the group's mean update; without one, the group is left out
+
+
+class Hooks:
+    """What steps and observers have in common.
+
+    Every rank has its own instance, so whatever must last goes into `server.state_of(self)` or
+    `update.state`. Every hook does nothing by default.
+    """
+
+    name = ""  # of its state in a checkpoint
+    columns: Sequence[str] = ()  # of rounds.csv, filled from `server.record`
+    tables: Mapping[str, Sequence[str]] = {}  # its files and their columns; see `server.tables`
+
+    def describe(self) -> dict[str, Any]:
+        """Its entries in run.json."""
+        return {}
+
+    def before_training(self, server: "ServerRound", command: Train) -> None:
+        """On the server: add to the command what its client hook needs, or what to gather."""
+
+    def in_engine(self, clients: ClientBatch, command: Train) -> ClientBatch | None:
+        """The batch with which the engine's own sum is right, or None if there is none."""
+        return clients
+
+    def on_group(self, server: "ServerRound", result: GroupResult) -> None:
+        """On the server, for each group that was trained."""
+
+    def end_round(self, server: "ServerRound") -> None:
+        """On the server, once the new weights are known."""
+
+
+class Step(Hooks):
+    """A link of the chain, which may change the updates."""
+
+    keeps_client_state = False
+    replaces_sum = False  # its `on_group` makes the mean update from the single ones
+
+    def takes_over(self, clients: np.ndarray) -> bool:
+        """Whether `client_update` stands in for the algorithm's on any of these clients."""
+        return False
+
+    def client_update(self, client: "LocalClient", worker: "LocalTraining") -> ClientUpdate:
+        raise NotImplementedError
+
+    def on_client(self, update: ClientUpdate, command: Train) -> None:
+        """On a worker, for each client that has not diverged."""
+
+    def cohort_randomness(self, purpose: str, turn: int) -> Any:
+        """On the server: a generator for drawing cohorts in place of the seeded one, or None."""
+
+    def before_losses(self) -> None:
+        """On the server, before a method asks for clients' losses. It may raise to refuse that."""
+
+    def on_mean(self, server: "ServerRound", mean: Mean | None) -> Mean | None:
+        """On the server: the mean that the algorithm's `server_update` gets."""
+        return mean
+
+
+class Observer(Hooks):
+    """Looks at the updates as they are sent, and has no bearing on the weights."""
+
+    needs_updates = True  # so the engine brings back single updates even where it makes the sum
+
+    def on_client(self, update: ClientUpdate, worker: "LocalTraining") -> None:
+        """On a worker, after the steps, for each client that has not diverged."""
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """A method and its chain. A run's first pipeline makes the global model.
+
+    Any other trains the same cohorts, and changes only the clients' states.
+    """
+
+    name: str  # begins the names of its per-rank logs
+    method: Method
+    steps: Sequence[Step] = ()
+    observers: Sequence[Observer] = ()
+    client_scores: Sequence[tuple[str, str]] = ()  # to evaluate: a client's model, and a split
+    phase: Phase = "training"  # under which its time is booked
+
+    @property
+    def server_hooks(self) -> list[Hooks]:
+        return [*reversed(self.steps), *self.observers]
+
+    @property
+    def replaces_sum(self) -> bool:
+        return any(step.replaces_sum for step in self.steps)
+
+    @property
+    def has_client_states(self) -> bool:
+        remembers = any(step.keeps_client_state for step in self.steps)
+        return remembers or not self.method.treats_clients_alike

@@ -1,0 +1,38 @@
+"""What a rank collects in a round for its own logs, which its Recorder writes."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from mpifed.core.protocols import ClientReport, ClientScore
+from mpifed.results.recorder import Recorder
+from mpifed.runtime.common.messages import train_scores
+from mpifed.runtime.common.steps import Pipeline
+
+
+class RankLogs:
+    def __init__(self, recorder: Recorder, pipelines: Sequence[Pipeline]) -> None:
+        self._recorder, self._pipelines = recorder, pipelines
+        self._trained: dict[int, list[ClientReport]] = defaultdict(list)
+        self._tested: list[ClientScore] = []
+
+    def add_trained(self, pipeline: int, number: int, clients: list[ClientReport]) -> None:
+        self._trained[pipeline] += clients
+        if pipeline == 0:
+            self._recorder.add_clients({"round": number, **own._asdict()} for own in clients)
+
+    def add_tested(self, scores: list[ClientScore]) -> None:
+        self._tested += [own for own in scores if (own.split, own.metric) == ("test", "accuracy")]
+
+    def end_round(self, times: Mapping[str, float], test_accuracy: float) -> None:
+        values = {**times, "fed-epoch-acc-top1": test_accuracy}
+        for index, pipeline in enumerate(self._pipelines):
+            scores = train_scores(self._trained.pop(index, []))
+            values[f"{pipeline.name}-train-loss"] = scores.loss
+            values[f"{pipeline.name}-train-acc-top1"] = scores.accuracy
+            own = [s.value for s in self._tested if (s.model, s.split) in pipeline.client_scores]
+            if own:
+                values[f"{pipeline.name}-epoch-acc-top1"] = float(np.mean(own))
+        self._tested.clear()
+        self._recorder.add_round(values)

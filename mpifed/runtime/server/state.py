@@ -1,0 +1,52 @@
+"""The server's state between two rounds, which is all that a checkpoint must hold."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from mpifed.core.layout import Weights
+from mpifed.results.checkpoints import Checkpoint
+from mpifed.runtime.common.client_state import ClientStates
+from mpifed.runtime.common.job import Job
+
+States = dict[str, dict[str, np.ndarray]]  # by owner: "server", "shared", "sampler", or a step
+
+
+@dataclass
+class ServerState:
+    weights: Weights
+    rounds_done: int
+    states: States
+    clients: ClientStates
+    first: np.ndarray | None  # the weights before round 1, if clients' own models start from them
+    best: np.ndarray | None  # the flat weights of --keep-best
+
+    @classmethod
+    def at_start(cls, job: Job) -> "ServerState":
+        states: States = defaultdict(dict)
+        for key, array in job.stored.state.items():
+            owner, _, name = key.partition(":")
+            states[owner][name] = array
+        kept, clients = states.pop("run", {}), states.pop("clients", {})
+        needs_first = any(own.method.algorithm.has_personal_models for own in job.pipelines)
+        return cls(
+            job.start,
+            job.rounds_done,
+            dict(states),
+            ClientStates(job.folder, job.settings.state_memory << 20, clients),
+            first=kept.get("first", job.start.flat) if needs_first else None,
+            best=kept.get("best"),
+        )
+
+    def commit(self, weights: Weights, states: States) -> None:
+        """Take over the outcome of the next round."""
+        self.weights, self.states = weights, states
+        self.rounds_done += 1
+        self.clients.commit()
+
+    def checkpoint(self) -> Checkpoint:
+        kept = {k: v for k, v in (("best", self.best), ("first", self.first)) if v is not None}
+        parts = self.states | {"run": kept, "clients": self.clients.for_checkpoint()}
+        state = {f"{owner}:{k}": v for owner, part in parts.items() for k, v in part.items()}
+        return Checkpoint(self.weights, self.rounds_done, state)

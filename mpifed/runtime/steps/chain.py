@@ -1,0 +1,46 @@
+"""Which steps and observers a run has, and their order."""
+
+from dataclasses import replace
+
+from mpifed.runtime.common.job import Job
+from mpifed.runtime.common.steps import Observer, Pipeline, Step
+from mpifed.runtime.steps.attack import AttackStep
+from mpifed.runtime.steps.compression import CompressionStep
+from mpifed.runtime.steps.local_baseline import baseline_pipeline
+from mpifed.runtime.steps.observers import CohortLog, SaveUpdates, ScoreClients
+from mpifed.runtime.steps.privacy import PrivacyStep
+from mpifed.runtime.steps.robust_aggregation import RobustAggregation
+
+
+def with_pipelines(job: Job) -> Job:
+    """The job with the pipelines that its settings and its other parts call for."""
+    settings, method = job.settings, job.method
+    scores = [("personal", "val")] if method.is_personal and settings.holdout else []
+    main = Pipeline("fed", method, _steps(job), _observers(job), scores)
+    others = [baseline_pipeline(method)] if settings.local_baseline else []
+    return replace(job, pipelines=(main, *others))
+
+
+def _steps(job: Job) -> list[Step]:
+    """In the order in which an update meets them on its way from a client."""
+    steps: list[Step] = []
+    if job.method.compressor:
+        steps.append(CompressionStep(job.method, job.settings.seed))
+    if job.settings.privacy:
+        steps.append(PrivacyStep(job.privacy, job.settings.rounds))
+    if job.adversary.attack:
+        steps.insert(0, AttackStep(job.adversary, later_steps=tuple(steps)))
+    if job.defense.needs_every_update:  # first here, so that it is the last on the server
+        steps.insert(0, RobustAggregation(job.defense, job.settings))
+    return steps
+
+
+def _observers(job: Job) -> list[Observer]:
+    observers: list[Observer] = []
+    if job.adversary.attack or job.defense.needs_every_update:
+        observers.append(CohortLog(job.layout, job.defense.detectors))
+    if job.settings.save_updates:
+        observers.append(SaveUpdates(on_server=job.defense.replaces_sum))
+    if job.settings.eval_clients:
+        observers.append(ScoreClients())
+    return observers

@@ -1,0 +1,27 @@
+"""The local baseline: a second algorithm, under which each client trains a model all alone."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from mpifed.methods.algorithms.base import Algorithm, Message
+from mpifed.runtime.common.method import Method
+from mpifed.runtime.common.steps import Pipeline
+
+_MODEL = "alone"
+
+
+class LocalBaseline(Algorithm):
+    has_personal_models = True
+    sends_updates = False
+
+    def client_update(self, client: Any) -> Message:
+        client.train_alone(_MODEL)
+        return {}
+
+
+def baseline_pipeline(method: Method) -> Pipeline:
+    own = replace(method, algorithm=LocalBaseline(), private=np.arange(0))
+    scores = [(_MODEL, "val"), (_MODEL, "test")]
+    return Pipeline("local", own, client_scores=scores, phase="baseline")
