@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 MPIRUN ?= $(BIN)/mpirun
 CUDA := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo ,cuda)
 
-.PHONY: run test test-openmpi lint docs bench help
+.PHONY: run test test-openmpi lint docs bench bench-gpu help
 
 run: $(VENV)/.base  ## train on 8 ranks and draw the run; ARGS="--model cnn" adds flags
 	run=$$($(MPIRUN) -n $(RANKS) $(BIN)/python -m mpifed.train $(ARGS)) && \
@@ -36,6 +36,11 @@ docs: $(VENV)/.dev  ## write docs/reference.md, and add new public names to test
 bench: $(VENV)/.base  ## time mpifed beside the peers in PEERS, or alone without them
 	$(BIN)/python experiments/bench.py --peers-dir "$(PEERS)" \
 		--data-dir "$${MPIFED_DATA:-$(PEERS)/../data}" $(ARGS)
+
+# BIN=DIR takes the Python in DIR as it is, and installs nothing.
+bench-gpu: $(if $(filter file,$(origin BIN)),$(VENV)/.base)  ## time mpifed beside the peers on a GPU
+	PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(BIN)/python experiments/bench_gpu.py \
+		--peers-dir "$(PEERS)" --data-dir "$${MPIFED_DATA:-$(PEERS)/../data}" $(ARGS)
 
 help:  ## show this list
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile
