@@ -3,9 +3,32 @@ import os
 import pytest
 
 from mpifed.cluster import resources
-from mpifed.cluster.placement import concerns, pin, place_ranks
+from mpifed.cluster.placement import concerns, keeping_gpu_grant, pin, place_ranks, table
 from mpifed.cluster.resources import Grant
 from mpifed.core.settings import Settings
+
+CUDA, HIP, ROCR = (f"{layer}_VISIBLE_DEVICES" for layer in ("CUDA", "HIP", "ROCR"))
+A, B, C = (f"GPU-{letter * 8}-6b19-5c0c-554c-cce49d58af0a" for letter in "abc")
+
+
+@pytest.fixture
+def grant_of(monkeypatch, tmp_path):
+    """The grant of a rank with these variables, whose nvidia-smi lists these UUIDs."""
+    monkeypatch.setattr(os, "environ", os.environ.copy())  # `pin` writes to it
+
+    def grant(*uuids, **variables):
+        lines = "".join(f"echo '{index}, {uuid}'\n" for index, uuid in enumerate(uuids))
+        (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{lines}exit {0 if uuids else 6}\n")
+        (tmp_path / "nvidia-smi").chmod(0o755)
+        os.environ.clear()
+        os.environ.update(variables, SLURMD_NODENAME="a", PATH=str(tmp_path))
+        return resources.granted()
+
+    return grant
+
+
+def gpu_lists():
+    return {name: os.environ[name] for name in (CUDA, HIP, ROCR) if name in os.environ}
 
 
 def host(name, ranks, cores=8, gpus=""):
@@ -51,14 +74,86 @@ def test_cuda_visible_devices_is_the_grant(monkeypatch, visible, gpus):
     assert resources.granted().gpus == gpus
 
 
-def test_without_that_variable_nvidia_smi_is_asked_and_one_gpu_is_pinned(monkeypatch, tmp_path):
-    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 0; echo 1\n")
-    (tmp_path / "nvidia-smi").chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-    monkeypatch.delenv("SLURM_JOB_ID", raising=False)
-    pin(place_ranks([resources.granted()] * 3, Settings())[2])
-    assert os.environ["CUDA_VISIBLE_DEVICES"] == "1"
+def test_without_that_variable_nvidia_smi_is_asked_and_one_gpu_is_pinned(grant_of):
+    pin(place_ranks([grant_of(A, B)] * 3, Settings())[2])
+    assert gpu_lists() == {CUDA: "1"}
+    assert os.environ["CUDA_DEVICE_ORDER"] == "PCI_BUS_ID"
+
+
+def test_asking_for_uuids_does_not_renumber_the_granted_gpus(grant_of):
+    assert grant_of(A, B, **{CUDA: "1"}).uuid("1") == B
+    assert "CUDA_DEVICE_ORDER" not in os.environ
+
+
+def test_gpus_that_are_all_number_0_are_told_apart(grant_of):
+    grants = [grant_of(uuid, **{CUDA: "0", ROCR: "0"}) for uuid in (A, B, C)]
+    settings = Settings(threads=1)
+    places = place_ranks(grants, settings)
+    assert [(p.device, p.sharers) for p in places] == [("cpu", 1), ("gpu:0", 1), ("gpu:0", 1)]
+    assert [line.split()[2:-1] for line in table(places)[2:]] == [
+        ["gpu:0", "(GPU-bbbbbbbb)"],
+        ["gpu:0", "(GPU-cccccccc)"],
+    ]
+    assert concerns(grants, places, settings)[0] == (
+        "GPU 0 (GPU-aaaaaaaa) on a is idle. Only the server was granted it, so add --server-trains."
+    )
+    pin(places[2])
+    assert gpu_lists() == {CUDA: "0", ROCR: "0"}
+
+
+def test_a_gpu_with_several_names_is_one_gpu(grant_of):
+    grants = [grant_of(B, **{CUDA: "0"}), *(grant_of(A, B, **{CUDA: n}) for n in ("1", B[:8]))]
+    settings = Settings(server_trains=True)
+    places = place_ranks(grants, settings)
+    assert [(place.gpu, place.sharers) for place in places] == [("0", 3), ("1", 3), (B[:8], 3)]
+    assert not any("idle" in text for text in concerns(grants, places, settings))
+
+
+def test_a_worker_takes_the_gpu_with_fewest_users_whatever_its_number(grant_of):
+    grants = [grant_of(B, **{CUDA: "0"}), grant_of(A, B, **{CUDA: "1,0"})]
+    assert [place.uuid for place in place_ranks(grants, Settings(server_trains=True))] == [B, A]
+
+
+def test_the_table_has_no_uuids_where_numbers_are_enough(grant_of):
+    places = place_ranks([grant_of(A, B)] * 3, Settings(threads=1))
+    assert [line.split()[2:] for line in table(places)[2:]] == [["gpu:0", "1"], ["gpu:1", "1"]]
+
+
+def test_sharers_are_the_training_ranks_on_one_gpu_of_one_host():
+    grants = host("a", 4, gpus="01") + host("b", 1, gpus="0") + host("c", 2)
+    assert [place.sharers for place in place_ranks(grants, Settings())] == [1, 2, 1, 2, 1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("nvidia", "given", "pinned"),
+    [
+        ((), {ROCR: "2,3"}, {ROCR: "3"}),
+        ((), {ROCR: "0,GPU-DEADBEEF"}, {ROCR: "GPU-DEADBEEF"}),
+        ((), {HIP: "2,3"}, {HIP: "3"}),
+        ((), {ROCR: "2,3", HIP: "0,1"}, {ROCR: "2,3", HIP: "1"}),
+        ((), {CUDA: "0,1", HIP: "0,1"}, {CUDA: "1", HIP: "1"}),
+        ((), {CUDA: "", ROCR: "0,1"}, {CUDA: "-1", ROCR: "0,1"}),
+        ((), {ROCR: ""}, {CUDA: "-1", ROCR: ""}),
+        ((A, B), {CUDA: "0,1", ROCR: "0,1"}, {CUDA: "1", ROCR: "0,1"}),
+        ((A, B), {ROCR: "0,1"}, {CUDA: "1", ROCR: "0,1"}),
+    ],
+)
+def test_a_gpu_is_pinned_through_the_variable_that_granted_it(grant_of, nvidia, given, pinned):
+    server, _, worker = place_ranks([grant_of(*nvidia, **given)] * 3, Settings())
+    with keeping_gpu_grant():
+        pin(server)  # a sweep pins a rank twice, and its role may change
+        pin(worker)
+        assert gpu_lists() == pinned
+    assert gpu_lists() == given
+
+
+@pytest.mark.parametrize(
+    ("variable", "pinned"), [(ROCR, {CUDA: "-1", ROCR: "0"}), (HIP, {CUDA: "-1", HIP: "-1"})]
+)
+def test_gpus_none_hides_amds_gpus(grant_of, variable, pinned):
+    [place] = place_ranks([grant_of(**{variable: "0"})], Settings(gpus="none"))
+    pin(place)
+    assert (place.device, gpu_lists()) == ("cpu", pinned)
 
 
 @pytest.mark.parametrize(
@@ -103,9 +198,5 @@ def test_cgroup_quotas(tmp_path, membership, files, cpus):
 
 
 @pytest.mark.parametrize(("granted", "gpus"), [("2", ("2",)), ("", ()), ("4,5,6", ("0", "1", "2"))])
-def test_an_unbound_slurm_task_keeps_to_its_jobs_gpus(monkeypatch, granted, gpus):
-    monkeypatch.setattr(resources, "_installed_gpus", lambda: ("0", "1", "2"))
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-    monkeypatch.setenv("SLURM_JOB_ID", "1")
-    monkeypatch.setenv("SLURM_STEP_GPUS", granted)
-    assert resources.granted().gpus == gpus
+def test_an_unbound_slurm_task_keeps_to_its_jobs_gpus(grant_of, granted, gpus):
+    assert grant_of(A, B, C, SLURM_JOB_ID="1", SLURM_STEP_GPUS=granted).gpus == gpus

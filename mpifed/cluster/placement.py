@@ -3,16 +3,17 @@
 import math
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 
-from mpifed.cluster.resources import Grant
+from mpifed.cluster.resources import CUDA_LIST, HIP_LIST, ROCR_LIST, Grant
 from mpifed.core.errors import InputError
 from mpifed.core.settings import Settings
 
 _CONCERNS_SHOWN = 6
+_UUID_SHOWN = len("GPU-01234567")
 _MOST_THREADS_ON_A_GPU = 4  # they keep it fed with small kernels, and each holds a model there
 
 
@@ -20,8 +21,11 @@ _MOST_THREADS_ON_A_GPU = 4  # they keep it fed with small kernels, and each hold
 class Place:
     rank: int
     host: str
-    gpu: str | None
+    gpu: str | None  # as this rank's `gpu_variable` spells it
     threads: int  # 0 for a server that does not train
+    sharers: int = 1  # the training ranks on the same physical GPU, this one included
+    uuid: str | None = None  # see Grant.uuid
+    gpu_variable: str = CUDA_LIST
 
     @property
     def device(self) -> str:
@@ -43,22 +47,27 @@ def place_ranks(
     workers = [grant for grant, works in zip(grants, trains, strict=True) if works]
     host_users = Counter(grant.host for grant in workers)
     core_users = Counter((grant.host, core) for grant in workers for core in grant.cores)
-    gpu_users: Counter[tuple[str, str]] = Counter()
+    gpu_users: Counter[tuple[str, str | None]] = Counter()
     places = []
     for rank, grant in enumerate(grants):
         if not trains[rank]:
             places.append(Place(rank, grant.host, None, 0))
             continue
-        gpu = min(_usable(grant, settings), key=lambda g: gpu_users[grant.host, g], default=None)
-        if gpu is not None:
-            gpu_users[grant.host, gpu] += 1
+        usable = _usable(grant, settings)
+        gpu = min(usable, key=lambda g: gpu_users[grant.host, grant.uuid(g)], default=None)
+        uuid = None if gpu is None else grant.uuid(gpu)
+        if uuid is not None:
+            gpu_users[grant.host, uuid] += 1
         by_affinity = math.fsum(1 / core_users[grant.host, core] for core in grant.cores) + 1e-9
         share = min(by_affinity, grant.task_cpus, grant.host_cpus / host_users[grant.host])
         by_default = max(1, int(share / settings.op_threads))
         if gpu is not None:
             by_default = min(by_default, _MOST_THREADS_ON_A_GPU)
-        places.append(Place(rank, grant.host, gpu, settings.threads or by_default))
-    return places
+        threads = settings.threads or by_default
+        places.append(
+            Place(rank, grant.host, gpu, threads, uuid=uuid, gpu_variable=grant.gpu_variable)
+        )
+    return [replace(place, sharers=gpu_users[place.host, place.uuid] or 1) for place in places]
 
 
 def concerns(grants: Sequence[Grant], places: Sequence[Place], settings: Settings) -> list[str]:
@@ -68,12 +77,8 @@ def concerns(grants: Sequence[Grant], places: Sequence[Place], settings: Setting
         hosts[grant.host].append((grant, place))
     found = []
     for host, ranks in hosts.items():
-        usable = {gpu for grant, _ in ranks for gpu in _usable(grant, settings, strict=False)}
-        if idle := sorted(usable - {place.gpu for _, place in ranks}):
-            fix = "Start one more rank there" + ", or add --server-trains" * (
-                not ranks[0][1].threads
-            )
-            found.append(f"GPU {', '.join(map(str, idle))} on {host} is idle. {fix}.")
+        if idle := _idle_gpus(host, ranks, settings):
+            found.append(idle)
         cores = len(frozenset().union(*(grant.cores for grant, _ in ranks)))
         cpus = min(cores, sum(grant.task_cpus for grant, _ in ranks), ranks[0][0].host_cpus)
         threads = settings.op_threads * sum(place.threads for _, place in ranks)
@@ -87,8 +92,18 @@ def concerns(grants: Sequence[Grant], places: Sequence[Place], settings: Setting
 
 def table(places: Sequence[Place]) -> list[str]:
     """Rank, host, device and threads; neighbours that are alike share a line."""
+    unclear = {
+        host
+        for host, own in groupby(sorted(places, key=lambda p: p.host), lambda p: p.host)
+        if _numbered_differently((p.gpu, p.uuid) for p in own if p.gpu and p.uuid)
+    }
+
+    def cells(place: Place) -> tuple[str, str, int]:
+        uuid = place.uuid if place.host in unclear else None
+        return place.host, _with_uuid(place.device, uuid), place.threads
+
     rows = [("rank", "host", "device", "threads")]
-    for (host, device, threads), alike in groupby(places, lambda p: (p.host, p.device, p.threads)):
+    for (host, device, threads), alike in groupby(places, cells):
         ranks = [str(place.rank) for place in alike]
         span = ranks[0] if len(ranks) == 1 else f"{ranks[0]}-{ranks[-1]}"
         rows.append((span, host, device, str(threads or "server")))
@@ -98,19 +113,57 @@ def table(places: Sequence[Place]) -> list[str]:
 
 def pin(place: Place) -> None:
     """Hide every other GPU. This counts only before TensorFlow has looked for its devices."""
-    os.environ["CUDA_VISIBLE_DEVICES"] = "-1" if place.gpu is None else place.gpu
+    if place.gpu is not None and place.gpu_variable != CUDA_LIST:
+        os.environ[place.gpu_variable] = place.gpu
+        os.environ.pop(CUDA_LIST, None)  # an earlier pin's -1 would hide AMD's GPUs too
+        return
+    os.environ[CUDA_LIST] = "-1" if place.gpu is None else place.gpu
+    if HIP_LIST in os.environ:  # on AMD's GPUs it overrules CUDA's
+        os.environ[HIP_LIST] = os.environ[CUDA_LIST]
 
 
 @contextmanager
 def keeping_gpu_grant() -> Iterator[None]:
     """Undo `pin` afterwards, so that a later run in this process starts from the same grant."""
-    before = os.environ.get("CUDA_VISIBLE_DEVICES")
+    before = {name: os.environ.get(name) for name in (CUDA_LIST, HIP_LIST, ROCR_LIST)}
     try:
         yield
     finally:
-        os.environ.pop("CUDA_VISIBLE_DEVICES", None)
-        if before is not None:
-            os.environ["CUDA_VISIBLE_DEVICES"] = before
+        for name, value in before.items():
+            os.environ.pop(name, None)
+            if value is not None:
+                os.environ[name] = value
+
+
+def _idle_gpus(host: str, ranks: Sequence[tuple[Grant, Place]], settings: Settings) -> str | None:
+    """The warning for a host's granted GPUs that no rank trains on, if it has any."""
+    usable = [
+        (gpu, grant.uuid(gpu), place)
+        for grant, place in ranks
+        for gpu in _usable(grant, settings, strict=False)
+    ]
+    used = {place.uuid for _, place in ranks}
+    idle = {uuid: gpu for gpu, uuid, _ in usable if uuid not in used}
+    if not idle:
+        return None
+    is_unclear = _numbered_differently((gpu, uuid) for gpu, uuid, _ in usable)
+    names = sorted(_with_uuid(gpu, uuid if is_unclear else None) for uuid, gpu in idle.items())
+    of_workers = {uuid for _, uuid, place in usable if place.threads}
+    if of_workers and of_workers.isdisjoint(idle):
+        fix = "Only the server was granted it, so add --server-trains"
+    else:
+        fix = "Start one more rank there" + ", or add --server-trains" * (not ranks[0][1].threads)
+    return f"GPU {', '.join(names)} on {host} is idle. {fix}."
+
+
+def _numbered_differently(names_and_uuids: Iterable[tuple[str, str]]) -> bool:
+    """Whether a host's ranks give one name to two GPUs, or two names to one."""
+    pairs = set(names_and_uuids)
+    return any(len(set(column)) < len(pairs) for column in zip(*pairs, strict=True))
+
+
+def _with_uuid(name: str, uuid: str | None) -> str:
+    return f"{name} ({uuid[:_UUID_SHOWN]})" if uuid and not name.endswith(uuid) else name
 
 
 def _usable(grant: Grant, settings: Settings, strict: bool = True) -> list[str]:

@@ -4,11 +4,12 @@ import ctypes
 import functools
 import math
 import os
+import re
 import resource
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,19 +18,36 @@ import psutil
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4
 
+# The variables that list a process's GPUs. On AMD's GPUs, ROCR_LIST is applied first, and the
+# numbers in HIP_LIST, or else in CUDA_LIST, count within what it leaves.
+CUDA_LIST = "CUDA_VISIBLE_DEVICES"
+HIP_LIST = "HIP_VISIBLE_DEVICES"
+ROCR_LIST = "ROCR_VISIBLE_DEVICES"
+
 
 @dataclass(frozen=True)
 class Grant:
     host: str
     cores: frozenset[int]
-    gpus: tuple[str, ...] = ()  # as CUDA_VISIBLE_DEVICES spells them
+    gpus: tuple[str, ...] = ()  # as `gpu_variable` spells them for this rank
     task_cpus: float = math.inf  # for this rank
     host_cpus: float = math.inf  # for all the job's ranks on this host
+    gpu_variable: str = CUDA_LIST
+    uuids: tuple[str, ...] = ()  # one for each of `gpus`, or none
+
+    def uuid(self, gpu: str) -> str:
+        """The name that all ranks of the host know a GPU by: its UUID if known, else `gpu`.
+
+        Its number may not do: where cgroups give each task one GPU, every one is number 0.
+        """
+        return self.uuids[self.gpus.index(gpu)] if self.uuids else gpu
 
 
 def granted() -> Grant:
     host_cpus = min(cgroup_cpus(), _slurm_count("SLURM_CPUS_ON_NODE"))
-    return Grant(host_name(), _cores(), _gpus(), _slurm_count("SLURM_CPUS_PER_TASK"), host_cpus)
+    task_cpus = _slurm_count("SLURM_CPUS_PER_TASK")
+    variable, gpus, uuids = _gpus()
+    return Grant(host_name(), _cores(), gpus, task_cpus, host_cpus, variable, uuids)
 
 
 def host_name() -> str:
@@ -104,12 +122,32 @@ def _cores() -> frozenset[int]:
     return frozenset(range(os.cpu_count() or 1))
 
 
-def _gpus() -> tuple[str, ...]:
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible is None:
-        return _within_slurms_grant(_installed_gpus())
+def _gpus() -> tuple[str, tuple[str, ...], tuple[str, ...]]:
+    """The variable that selects this rank's GPUs, their names in it, and their UUIDs.
+
+    AMD's variables come last, since SLURM may set them on nodes with NVIDIA's GPUs too.
+    """
+    if CUDA_LIST in os.environ:
+        gpus = _listed_in(CUDA_LIST)
+        installed = _installed_gpus() if gpus else {}
+    else:
+        installed = _installed_gpus()
+        if gpus := _within_slurms_grant(tuple(installed)):
+            os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # as nvidia-smi numbers them
+        elif variable := next((name for name in (HIP_LIST, ROCR_LIST) if name in os.environ), None):
+            return variable, _listed_in(variable), ()
+    return CUDA_LIST, gpus, tuple(_uuid_of(gpu, installed) for gpu in gpus)
+
+
+def _uuid_of(gpu: str, installed: Mapping[str, str]) -> str:
+    """CUDA takes a GPU's number, or any start of its UUID. An unknown GPU keeps its name."""
+    by_start = (uuid for uuid in installed.values() if uuid.startswith(gpu))
+    return installed.get(gpu) or next(by_start, gpu)
+
+
+def _listed_in(variable: str) -> tuple[str, ...]:
     gpus = []
-    for gpu in (item.strip() for item in visible.split(",")):
+    for gpu in (item.strip() for item in os.environ[variable].split(",")):
         # CUDA reads the list up to its first invalid entry, such as -1 or NoDevFiles.
         if not (gpu.isdigit() or gpu.startswith(("GPU-", "MIG-"))):
             break
@@ -127,11 +165,11 @@ def _within_slurms_grant(installed: tuple[str, ...]) -> tuple[str, ...]:
     return installed if len(installed) <= len(own) else own
 
 
-def _installed_gpus() -> tuple[str, ...]:
-    query = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
+def _installed_gpus() -> dict[str, str]:
+    """The UUID of each NVIDIA GPU that this process can reach, by its number."""
+    query = ["nvidia-smi", "--query-gpu=index,uuid", "--format=csv,noheader"]
     try:
         listing = subprocess.run(query, capture_output=True, text=True, timeout=60, check=True)
     except (OSError, subprocess.SubprocessError):
-        return ()
-    os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # number them as nvidia-smi does
-    return tuple(index for index in listing.stdout.split() if index.isdigit())
+        return {}
+    return dict(re.findall(r"^(\d+)(?:, *(GPU-\S+))?", listing.stdout, re.MULTILINE))
