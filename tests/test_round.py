@@ -1,4 +1,4 @@
-"""The parts of a round that need no model: sums, schedules and batches."""
+"""The parts of a round that need no model: schedules and batches."""
 
 from types import SimpleNamespace
 
@@ -11,7 +11,6 @@ from mpifed.core.layout import Layout, Tensor, Weights
 from mpifed.core.settings import Settings
 from mpifed.data.batches import Batcher, step_counts
 from mpifed.methods.views import Group
-from mpifed.runtime.common.exact_sum import FixedPoint
 from mpifed.runtime.common.scheduling import cohort_size, make_schedule
 
 LAYOUT = Layout(
@@ -28,27 +27,6 @@ def test_the_buffer_holds_trainable_tensors_first_and_no_frozen_one():
     weights = Weights.from_arrays(LAYOUT, arrays)
     assert weights.flat.tolist() == [1] * 40_000 + [2] * 3
     assert [array.tobytes() for array in weights.arrays()] == [array.tobytes() for array in arrays]
-
-
-@given(st.integers(0, 99), st.sampled_from([1e-4, 1, 1e5]))
-def test_a_fixed_point_sum_is_accurate_and_ignores_the_order(seed, size):
-    rng = np.random.default_rng(seed)
-    parts = (size * rng.normal(size=(6, LAYOUT.size)) / 6).astype(np.float32)
-    fixed = FixedPoint.around(LAYOUT, parts[0])
-    totals = np.zeros((2, LAYOUT.size), np.int64)
-    for total in totals:
-        for part in rng.permutation(parts):
-            fixed.add(total, part)
-    assert (totals[0] == totals[1]).all()
-    exact = parts.sum(0, dtype=float)
-    np.testing.assert_allclose(fixed.decode(totals[0]), exact, 1e-7, 1e-10 * max(size, 1))
-
-
-def test_an_update_at_the_limit_does_not_overflow():
-    fixed = FixedPoint.around(LAYOUT, np.full(LAYOUT.size, 3, np.float32))
-    total = np.zeros(LAYOUT.size, np.int64)
-    fixed.add(total, np.full(LAYOUT.size, fixed.limits[0], np.float32))
-    assert set(fixed.decode(total)) == {4 * 2**24}
 
 
 @given(

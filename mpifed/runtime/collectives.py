@@ -117,7 +117,7 @@ class Collectives:
     @_collective
     def train(self, command: Train) -> CohortResult:
         job, phase = self._job, self._job.pipelines[command.pipeline].phase
-        sums = ExactSums(job.layout, command.values["exponents"])
+        sums = ExactSums(job.layout, len(command.schedule.cohort))
         rows: dict[int, np.ndarray] = {}
 
         def train_here(worker: Worker) -> TrainReport:

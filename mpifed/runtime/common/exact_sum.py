@@ -1,103 +1,200 @@
-"""Sums in 64-bit fixed point, which come out the same in any order of addition."""
+"""Sums of float32 vectors that come out the same in any order of addition, on any ranks.
+
+Each tensor of a term is turned into 64-bit integers, at a scale that follows from that term's own
+largest value. Terms of one scale are added exactly, and the few scales meet only in the mean.
+"""
 
 import math
 import threading
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from mpifed.cluster.world import World
+from mpifed.core.errors import RunError
 from mpifed.core.layout import Layout
 
-_FRACTION_BITS = 38
-_HEADROOM_BITS = 24  # 38 + 24 bits and a sign fit, since the shares of a sum add up to 1
+SumKey = tuple[int, str]  # a group, and the name of a vector
+Scale = tuple[int, int]  # a tensor's number, and an exponent e: the term's values lie within ±2ᵉ
+
+_EXPONENT_STEP = 12  # a coarser step means fewer scales to send, and a finer one more precision
+_EXPONENT_OFFSET = -4  # so that the usual terms, from 2⁻¹⁶ to 2⁻⁴, have one scale
+_LEAST_EXPONENT = -64  # the factor that turns a value into integers must fit in float32
 _CHUNK = 1 << 15  # values converted at a time, so that the temporaries stay in the cache
 
 
-@dataclass(frozen=True)
-class FixedPoint:
-    """Each tensor counts in units of 2⁻³⁸ × its scale, a power of two ≥ max(1, max|w|).
+class SumForm(NamedTuple):
+    """What ranks must know of a sum to add it up together."""
 
-    That holds for the vector "delta". Other vectors that an algorithm sends have the scale 1.
-    """
-
-    layout: Layout
-    exponents: tuple[int, ...]
-
-    @classmethod
-    def around(cls, layout: Layout, flat: np.ndarray) -> "FixedPoint":
-        tensors = (flat[place] for place in layout.slices.values())
-        largest = (max(tensor.max(initial=0), -tensor.min(initial=0)) for tensor in tensors)
-        # Past 2³⁹, the square of the limit would overflow float32.
-        return cls(layout, tuple(min(max(math.frexp(size)[1], 0), 39) for size in largest))
-
-    @cached_property
-    def limits(self) -> np.ndarray:
-        """The largest norm, by tensor, of an update that may be added."""
-        return np.exp2(np.add(self.exponents, _HEADROOM_BITS))
-
-    def admits(self, vectors: Mapping[str, np.ndarray]) -> bool:
-        return all(
-            np.abs(values.ravel()[part]).max() <= 2.0 ** (exponent + _HEADROOM_BITS)
-            for name, values in vectors.items()
-            for part, exponent in self._chunks(name, values.size)
-        )
-
-    def add(
-        self, total: np.ndarray, values: np.ndarray, name: str = "delta", share: float = 1
-    ) -> None:
-        total, values = total.reshape(-1), values.reshape(-1)
-        for part, exponent in self._chunks(name, len(total)):
-            units = values[part] * np.float32(share * 2.0 ** (_FRACTION_BITS - exponent))
-            np.add(total[part], units, out=total[part], dtype=np.int64, casting="unsafe")
-
-    def decode(self, total: np.ndarray, name: str = "delta", factor: float = 1) -> np.ndarray:
-        values, units = np.empty(total.size, np.float32), total.reshape(-1)
-        for part, exponent in self._chunks(name, total.size):
-            values[part] = units[part] * (factor * 2.0 ** (exponent - _FRACTION_BITS))
-        return values.reshape(total.shape)
-
-    def _chunks(self, name: str, size: int) -> list[tuple[slice, int]]:
-        by_tensor = zip(self.layout.slices.values(), self.exponents, strict=True)
-        return [
-            (slice(start, min(start + _CHUNK, place.stop)), exponent)
-            for place, exponent in (by_tensor if name == "delta" else [(slice(0, size), 0)])
-            for start in range(place.start, place.stop, _CHUNK)
-        ]
+    shape: tuple[int, ...]
+    terms: int
+    scales: frozenset[Scale]
+    holder: int  # a rank that has a term
 
 
-SumKey = tuple[int, str]  # a group, and the name of a vector
-SumForm = tuple[int, ...]
+class _Term(NamedTuple):
+    values: np.ndarray
+    share: float
+    scales: list[Scale]
+
+
+class ExactSum:
+    """One sum. Its first term stays in float32, since a sum of one term needs no conversion."""
+
+    def __init__(self, shape: tuple[int, ...], tensors: Sequence[slice], bits: int) -> None:
+        self.shape, self.terms = shape, 0
+        self.scales: set[Scale] = set()
+        self._tensors, self._bits = tensors, bits
+        self._first: _Term | None = None
+        self._integers: dict[Scale, np.ndarray] = {}
+
+    def add(self, values: np.ndarray, share: float) -> None:
+        values = values.reshape(-1)
+        term = _Term(values, share, self._scales_of(values, share))
+        self.scales.update(term.scales)
+        self.terms += 1
+        if self.terms == 1:
+            self._first = term
+        else:
+            self._convert_first()
+            self._convert(term)
+
+    def reduce(self, world: World, form: SumForm) -> None:
+        """Add all ranks' terms into those of rank 0."""
+        if form.terms == 1:
+            self._send_only_term(world, form.holder)
+            return
+        self._convert_first()
+        scales = sorted(form.scales)
+        lengths = [self._tensors[tensor].stop - self._tensors[tensor].start for tensor, _ in scales]
+        joined = np.empty(sum(lengths), np.int64)
+        parts = dict(zip(scales, np.split(joined, np.cumsum(lengths)), strict=False))
+        for scale, part in parts.items():
+            part[:] = self._integers.pop(scale, 0)
+        world.reduce_sum(joined)
+        self._integers = parts
+
+    def value(self, factor: float = 1) -> np.ndarray:
+        if self._first:
+            values = _times(self._first.values, self._first.share)
+            return _times(values, factor).reshape(self.shape)
+        values = np.zeros(math.prod(self.shape), np.float32)
+        for tensor, place in enumerate(self._tensors):
+            exponents = sorted(exponent for own, exponent in self._integers if own == tensor)
+            for chunk in _chunks(place.stop - place.start) if exponents else ():
+                parts = (
+                    self._integers[tensor, e][chunk] * (factor * 2.0 ** (e - self._bits))
+                    for e in exponents
+                )
+                values[place][chunk] = sum(parts, next(parts))
+        return values.reshape(self.shape)
+
+    def _scales_of(self, values: np.ndarray, share: float) -> list[Scale]:
+        scales = []
+        for tensor, place in enumerate(self._tensors):
+            part = values[place]
+            if largest := share * float(max(part.max(initial=0), -part.min(initial=0))):
+                needed = max(math.frexp(largest)[1], _LEAST_EXPONENT)
+                scales.append((tensor, needed + (_EXPONENT_OFFSET - needed) % _EXPONENT_STEP))
+        return scales
+
+    def _convert_first(self) -> None:
+        if self._first:
+            self._convert(self._first)
+            self._first = None
+
+    def _convert(self, term: _Term) -> None:
+        for tensor, exponent in term.scales:
+            values = term.values[self._tensors[tensor]]
+            if (total := self._integers.get((tensor, exponent))) is None:
+                total = self._integers[tensor, exponent] = np.zeros(len(values), np.int64)
+            factor = np.float32(term.share * 2.0 ** (self._bits - exponent))
+            for chunk in _chunks(len(values)):
+                part = total[chunk]
+                np.add(part, values[chunk] * factor, out=part, dtype=np.int64, casting="unsafe")
+
+    def _send_only_term(self, world: World, holder: int) -> None:
+        if world.rank == holder != 0 and self._first:
+            world.exchange({0: np.ascontiguousarray(self.value().reshape(-1))}, {})
+        elif world.rank == 0 != holder:
+            self._first = _Term(np.empty(math.prod(self.shape), np.float32), 1, [])
+            world.exchange({}, {holder: self._first.values})
 
 
 class ExactSums:
-    """The sums of one command to train. Threads may add."""
+    """The sums of one command to train, of at most `most_terms` terms each. Threads may add.
 
-    def __init__(self, layout: Layout, exponents: tuple[int, ...]) -> None:
-        self._fixed, self._lock = FixedPoint(layout, exponents), threading.Lock()
-        self._sums: dict[SumKey, np.ndarray] = {}
+    >>> from mpifed.core.layout import Tensor
+    >>> sums = ExactSums(Layout((Tensor("w", (2,), "trainable"),)), most_terms=3)
+    >>> for term in ([1, 1e18], [2, 3], [0, -1e18]):
+    ...     sums.add((0, "x"), np.float32(term), share=1)
+    >>> sums.values(group=0)["x"][1]
+    np.float32(3.0)
+    """
+
+    def __init__(self, layout: Layout, most_terms: int) -> None:
+        self._layout, self._bits = layout, 62 - (most_terms - 1).bit_length()
+        self._sums: dict[SumKey, ExactSum] = {}
+        self._lock = threading.Lock()
 
     def add(self, key: SumKey, values: np.ndarray, share: float) -> None:
+        """`values` must be finite, and must not be changed afterwards."""
         with self._lock:
-            total = self._sums.setdefault(key, np.zeros(values.shape, np.int64))
-            self._fixed.add(total, values, key[1], share)
+            self._sum(key, values.shape).add(values, share)
 
     def forms(self, rank: int) -> dict[SumKey, SumForm]:
-        return {key: total.shape for key, total in self._sums.items()}
+        return {
+            key: SumForm(own.shape, own.terms, frozenset(own.scales), rank)
+            for key, own in self._sums.items()
+        }
 
     def reduce(self, world: World, forms: Mapping[SumKey, SumForm]) -> None:
-        for key in sorted(forms):
-            world.reduce_sum(self._sums.setdefault(key, np.zeros(forms[key], np.int64)).reshape(-1))
+        """Complete the sums on rank 0. All ranks call this with the same `merged_forms`."""
+        for key in sorted(forms) if world.size > 1 else ():
+            self._sum(key, forms[key].shape).reduce(world, forms[key])
 
     def values(self, group: int, factor: float = 1) -> dict[str, np.ndarray]:
-        own = {name: total for (g, name), total in self._sums.items() if g == group}
-        return {name: self._fixed.decode(total, name, factor) for name, total in own.items()}
+        """A group's sums times `factor`, by name."""
+        return {name: own.value(factor) for (g, name), own in self._sums.items() if g == group}
 
     def sizes(self) -> dict[str, int]:
-        return {name: total.size for (_, name), total in self._sums.items()}
+        return {name: math.prod(own.shape) for (_, name), own in self._sums.items()}
+
+    def _sum(self, key: SumKey, shape: tuple[int, ...]) -> ExactSum:
+        if key not in self._sums:
+            self._sums[key] = ExactSum(shape, self._tensors(math.prod(shape)), self._bits)
+        _check_alike(key, self._sums[key].shape, shape)
+        return self._sums[key]
+
+    def _tensors(self, size: int) -> list[slice]:
+        """A vector as long as the weights is taken to hold their tensors."""
+        places = [place for place in self._layout.slices.values() if place.stop <= size]
+        is_like_weights = size in (self._layout.size, self._layout.count("trainable"))
+        return places if is_like_weights else [slice(0, size)]
 
 
 def merged_forms(by_rank: Iterable[Mapping[SumKey, SumForm]]) -> dict[SumKey, SumForm]:
-    return {key: form for forms in by_rank for key, form in forms.items()}
+    merged: dict[SumKey, SumForm] = {}
+    for forms in by_rank:
+        for key, form in forms.items():
+            if other := merged.get(key):
+                _check_alike(key, other.shape, form.shape)
+                form = form._replace(
+                    terms=form.terms + other.terms, scales=form.scales | other.scales
+                )
+            merged[key] = form
+    return merged
+
+
+def _check_alike(key: SumKey, shape: tuple[int, ...], other: tuple[int, ...]) -> None:
+    if shape != other:
+        raise RunError(f"clients send {key[1]!r} in two shapes, {shape} and {other}.")
+
+
+def _times(values: np.ndarray, factor: float) -> np.ndarray:
+    return values if factor == 1 else values * np.float32(factor)
+
+
+def _chunks(length: int) -> list[slice]:
+    return [slice(start, start + _CHUNK) for start in range(0, length, _CHUNK)]

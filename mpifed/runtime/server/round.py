@@ -148,9 +148,6 @@ class ServerRound:
 
     def _train(self, pipeline: int, groups: Sequence[Group]) -> tuple[Train, CohortResult]:
         command = self.dispatcher.command(pipeline, groups, self.shared)
-        from mpifed.runtime.common.exact_sum import FixedPoint
-
-        command.values["exponents"] = FixedPoint.around(self.job.layout, self.flat).exponents
         for hooks in self.job.pipelines[pipeline].server_hooks:
             hooks.before_training(self, command)
         return command, self.dispatcher.train(command)

@@ -1,6 +1,7 @@
 """Central differential privacy as a step: clients clip, and the server adds noise to the mean."""
 
 import math
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -44,8 +45,8 @@ class PrivacyStep(Step):
     def before_training(self, server: "ServerRound", command: Train) -> None:
         command.values |= {"clip": self._clip(server), "divisor": self._privacy.cohort}
 
-    def in_engine(self, clients: ClientBatch, command: Train) -> ClientBatch | None:
-        return None
+    def in_engine(self, clients: ClientBatch, command: Train) -> ClientBatch:
+        return replace(clients, clip=command.values["clip"])
 
     def on_client(self, update: ClientUpdate, command: Train) -> None:
         norm = norm_of(update.vectors["delta"])

@@ -47,7 +47,7 @@ class LocalTraining:
         self._states = WorkerStates(shard, job.folder, stamp)
         self._serve = partial(train_each, trainer, job.layout, command.lr)
         self.report = TrainReport(states=self._states.changed)
-        self.sums = ExactSums(job.layout, command.values["exponents"])
+        self.sums = ExactSums(job.layout, len(command.schedule.cohort))
         self.gathered: dict[int, np.ndarray] = {}  # single updates, by position in the cohort
 
     def tasks(self, threads: int) -> list[list[np.ndarray]]:
