@@ -18,7 +18,7 @@ from mpifed.core.settings import Settings, parse_values
 from mpifed.core.streams import stream
 from mpifed.data.batches import Batcher, step_counts
 from mpifed.data.federation import Federation, Prepared
-from mpifed.runtime.common.scheduling import deal
+from mpifed.runtime.common.scheduling import assign
 from mpifed.runtime.server.loop import Server
 from mpifed.runtime.setup.prepare import checked_settings
 
@@ -78,9 +78,9 @@ class Fitter:
         return [part.reshape(weight.shape) for part, weight in parts]
 
     def _batches(self, turn: int, client: int) -> Any:
-        work = self._batcher.work(turn, client, 1.0)
-        steps = len(work.batch_sizes)
-        x, y = work.read(0, steps)
+        data = self._batcher.data_of(turn, client)
+        steps = len(data.batch_sizes)
+        x, y = data.read(0, steps)
         arrays = (x, y) if self._padding is None else (x, y, np.float32(y != self._padding))
         if self._all_full:  # fit starts sooner on ready batches
             return self._slices(tuple(a.reshape(steps, -1, *a.shape[1:]) for a in arrays))
@@ -111,7 +111,7 @@ def run_fit(given: dict[str, Any]) -> None:
         cohort = np.sort(rng.choice(np.flatnonzero(data.sizes), settings.clients_per_round, False))
         cohorts += cohort.tolist()
         sizes = data.sizes[cohort]
-        owners = deal(step_counts(settings, sizes), dict.fromkeys(range(1, comm.size), 1))
+        owners = assign(step_counts(settings, sizes), dict.fromkeys(range(1, comm.size), 1))
         own = owners == comm.rank
         shares = dict(zip(cohort[own].tolist(), (sizes[own] / sizes.sum()).tolist(), strict=True))
         total = fitter.train(flat, turn, shares) if fitter else np.zeros_like(flat)

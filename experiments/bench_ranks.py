@@ -35,7 +35,8 @@ from bench_tools import (
 import mpifed
 from mpifed.cluster.launcher import detect
 from mpifed.core.layout import Layout, Tensor, Weights
-from mpifed.core.protocols import Batch, LocalResult, LocalWork, Scores
+from mpifed.core.protocols import Rows, Scores
+from mpifed.core.trainer import ClientBatch, Tested, Trained, Wanted
 from mpifed.runtime.setup import prepare as setup
 
 MEASURED = {"tiny": 100, "MLP": 199_210}
@@ -49,19 +50,22 @@ LONGEST_NAP = 0.005  # of a rank that has waited long, and so polls seldom
 class Sleeper:
     """A Trainer that takes time and no processor."""
 
-    blocks_at_once = 1
+    lanes = clients_at_once = 1
 
     def __init__(self, size: int, seconds: float) -> None:
         self._size, self._seconds = size, seconds
         self._update = np.full(size, 1e-6, np.float32)
 
-    def train(self, start: np.ndarray, blocks: Sequence[Sequence[LocalWork]], *_: Any) -> list[Any]:
-        time.sleep(self._seconds * sum(map(len, blocks)))
-        result = LocalResult(1.0, 0.5, 1.0, 1.0, False)
-        return [(self._update, [result] * len(block)) for block in blocks]
+    def train(self, clients: ClientBatch, wanted: Wanted) -> Trained:
+        time.sleep(self._seconds * len(clients))
+        metrics = np.ones((len(clients), 3)), np.ones((len(clients), 1))
+        return Trained(*metrics, self._update, dict.fromkeys(wanted.updates, self._update))
 
-    def evaluate(self, flat: np.ndarray, batch: Batch) -> tuple[Scores, np.ndarray]:
-        return Scores(len(batch.y), 1.0, 0.0), np.empty(0)
+    def evaluate(self, weights: Any, pieces: Sequence[Rows], predicts: bool) -> list[Tested]:
+        return [Tested(Scores(len(piece.indices), 1.0, 0.0), None) for piece in pieces]
+
+    def describe(self) -> str:
+        return "a trainer that sleeps"
 
     def weights(self) -> Weights:
         layout = Layout((Tensor("kernel", (self._size, 1), "trainable"),))

@@ -13,7 +13,7 @@ from mpifed.core.protocols import Batch, Head, Problem
 from mpifed.core.settings import overlay, parse_values
 from mpifed.core.specs import Spec
 from mpifed.core.trees import Tree, from_json, map_tree, row_count, take
-from mpifed.engine.tensorflow.startup import load_tensorflow_to_predict
+from mpifed.engine import backends
 from mpifed.methods.algorithms import Algorithm as Algorithm
 from mpifed.results import folder as names
 from mpifed.results import provenance
@@ -38,7 +38,7 @@ class Run(StoredRun):
         `trust_code` to run the copy of your model's file that the folder keeps.
         """
         self._need_keras_model()
-        load_tensorflow_to_predict()
+        backends.start_to_predict(self.settings.get("backend"))
         from mpifed.engine.keras import models
 
         saved, is_code = self.path / names.MODEL, bool(Spec.parse(self.settings["model"]).file)
@@ -73,7 +73,7 @@ class Run(StoredRun):
         spec, x = self._spec("preprocess", trust_code), self._encoded(rows)
         if described := self.info["data"]["inputs"]:
             x = new_inputs.conform(x, described, spec.name if spec.is_built_in else "")
-        load_tensorflow_to_predict()  # slow, so only after the checks
+        backends.start_to_predict(self.settings.get("backend"))  # slow, so only after the checks
         from mpifed.engine.keras.objective import Objective
 
         x, preprocess = map_tree(np.asarray, x), transforms.PREPROCESSORS.make(spec)
@@ -141,10 +141,10 @@ def run(config: str | os.PathLike[str] | None = None, **settings: Any) -> Run:
 
 
 def load_run(path: str | os.PathLike[str]) -> Run:
-    """Open a results folder. This loads neither TensorFlow nor MPI."""
+    """Open a results folder. This loads neither Keras nor MPI."""
     return Run(path)
 
 
 def load_sweep(path: str | os.PathLike[str]) -> Sweep:
-    """Open a sweep's folder. This loads neither TensorFlow nor MPI."""
+    """Open a sweep's folder. This loads neither Keras nor MPI."""
     return Sweep(path)

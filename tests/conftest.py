@@ -4,32 +4,42 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
+from support import BACKEND, LANES, ON_GPU
 
 import mpifed
-from mpifed.engine.tensorflow.startup import load_tensorflow, set_environment
+from mpifed.engine import backends
+from mpifed.engine.config import Device
 
-set_environment()  # collecting the doctests imports TensorFlow
+backends.set_environment(BACKEND)  # collecting the doctests imports Keras
 
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 
 
+def pytest_runtest_setup(item):
+    if (only := item.get_closest_marker("only")) and BACKEND not in only.args:
+        pytest.skip(f"for the {only.args[0]} back end")
+    if item.get_closest_marker("gpu") and not ON_GPU:
+        pytest.skip("`make test-gpu` runs it")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def own_caches(tmp_path_factory):
-    """No test reads or fills the user's caches, or takes a GPU."""
+    """No test reads or fills the user's caches, or takes a GPU unasked."""
     home = tmp_path_factory.mktemp("caches")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MPIFED_CACHE", str(home / "mpifed"))
         patch.setenv("KERAS_HOME", str(home / "keras"))
         patch.setenv("MPIFED_OFFLINE", "1")
-        patch.setenv("CUDA_VISIBLE_DEVICES", "-1")
+        if not ON_GPU:
+            patch.setenv("CUDA_VISIBLE_DEVICES", "-1")
         yield
 
 
 @pytest.fixture(scope="session")
 def keras(own_caches):
     """Keras, started as a worker starts it."""
-    load_tensorflow(threads=2, op_threads=1, gpu=None)
+    backends.start(BACKEND, Device(threads=2))
     import keras
 
     return keras
@@ -37,8 +47,9 @@ def keras(own_caches):
 
 @pytest.fixture
 def train(keras, tmp_path):
-    """`mpifed.run` in this process, on a small job."""
-    return functools.partial(mpifed.run, results=tmp_path / "results", threads=1, rounds=1)
+    """`mpifed.run` in this process, on a small job. Under JAX it has lanes."""
+    small = {"results": tmp_path / "results", "threads": 1, "rounds": 1, "lanes": LANES}
+    return functools.partial(mpifed.run, **small)
 
 
 @pytest.fixture(scope="session")

@@ -17,6 +17,7 @@ import psutil
 import mpifed
 from mpifed.core.settings import parse_values
 from mpifed.data.federation import Federation, Prepared
+from mpifed.engine import backends
 from mpifed.report.comparison import Comparison
 from mpifed.report.figures import sections
 from mpifed.report.options import Options
@@ -24,6 +25,9 @@ from mpifed.results import lock
 from mpifed.results.finding import find_runs
 from mpifed.runtime.setup.prepare import checked_settings
 
+BACKEND = backends.choose("auto")  # that of KERAS_BACKEND, if it is set
+LANES = 3 if BACKEND == "jax" else None
+ON_GPU = bool(os.environ.get("MPIFED_TEST_GPU"))
 USER_CODE = Path(__file__).with_name("user_code")
 _OWN_MPIRUN = Path(sys.executable).with_name("mpirun")
 MPIRUN = os.environ.get("MPIFED_TEST_MPIRUN") or str(

@@ -4,7 +4,7 @@ import json
 from itertools import zip_longest
 
 import pytest
-from support import USER_CODE, own, python
+from support import LANES, USER_CODE, own, python
 
 import mpifed
 from mpifed.methods.aggregators import AGGREGATORS
@@ -23,6 +23,7 @@ COMMON = {
     "rounds": 5,
     "eval_every": 3,
     "threads": 1,
+    "lanes": LANES,
 }
 PARAMS = {"moving-rate": ":rate=0.5", "fedbuff": ":buffer=3"}
 CASES = [

@@ -57,7 +57,7 @@ def test_one_full_batch_step_everywhere_is_central_gradient_descent(train, short
 @pytest.mark.parametrize(
     ("model", "optimizer", "rows"),
     [
-        ("regularised", "sgd:momentum=0.9,weight_decay=0.01", 347),  # two tapes, under XLA
+        ("regularised", "sgd:momentum=0.9,weight_decay=0.01", 347),  # two step buffers, under XLA
         ("mixed", "sgd", 27),
         ("small", "adam:epsilon=0.001,clipnorm=1", 347),
         ("one_hot_loss", "sgd", 27),
@@ -146,7 +146,8 @@ def test_a_run_in_which_all_diverge_stops_with_advice(train, tmp_path):
     assert all(np.isfinite(weight).all() for weight in run.weights())
 
 
-def test_an_exception_names_its_client_also_inside_a_block(train):
+@pytest.mark.only("tensorflow")
+def test_an_exception_names_its_client_also_inside_a_batch(train):
     partition = shards(*[10] * 41, 7, *[10] * 30)
     with pytest.raises(mpifed.RunError, match=r"rank 0 failed in round 1, on client 41: .*unlucky"):
         train(model=own("fragile:raises=true"), partition=partition)

@@ -1,4 +1,4 @@
-"""Check MPI, the results folder, placement and TensorFlow. Run it as you would run training."""
+"""Check MPI, the results folder, placement and the back end. Run it as you would run training."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,9 @@ from mpifed.core.settings import Settings, seconds_of
 
 def main(arguments: Sequence[str]) -> None:
     parser = Parser("doctor", "[FLAGS]", __doc__)
-    parser.add_settings("results", "threads", "op_threads", "gpus", "server_trains", "timeout")
+    parser.add_settings(
+        "results", "backend", "threads", "op_threads", "gpus", "server_trains", "timeout"
+    )
     if parser.showed_help(arguments):
         return
     from mpifed.cli.doctor_checks import examine

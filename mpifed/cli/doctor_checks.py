@@ -15,7 +15,8 @@ from mpifed.cluster.world import World
 from mpifed.core.config import absolute
 from mpifed.core.errors import InputError, one_line
 from mpifed.core.settings import Settings
-from mpifed.engine.tensorflow.startup import load_tensorflow, try_device
+from mpifed.engine import backends
+from mpifed.runtime.setup.trainer import device_of, resolve_engine
 
 _BROADCAST_BYTES = 16 << 20
 
@@ -33,7 +34,7 @@ def examine(world: World, settings: Settings) -> Iterator[Finding]:
         "results": _results,
         "broadcast": _broadcast,
         "placement": _placement,
-        "TensorFlow": _tensorflow,
+        "back end": _backend,
     }
     for topic, check in checks.items():
         try:
@@ -109,16 +110,18 @@ def _placement(world: World, settings: Settings) -> Iterator[tuple[bool, str]]:
     yield from ((False, text) for text in placement.concerns(grants, places, settings))
 
 
-def _tensorflow(world: World, settings: Settings) -> Iterator[tuple[bool, str]]:
-    place = placement.place_ranks(world.all_gather(resources.granted()), settings)[world.rank]
+def _backend(world: World, settings: Settings) -> Iterator[tuple[bool, str]]:
+    places = placement.place_ranks(world.all_gather(resources.granted()), settings)
+    backend = world.from_root(lambda: resolve_engine(settings, places))["backend"]
+    place = places[world.rank]
 
     def try_it() -> str | None:
         if not place.threads:
             return None
         placement.pin(place)
         try:
-            load_tensorflow(place.threads, settings.op_threads, place.gpu)
-            return try_device()
+            backends.start(backend, device := device_of(place, settings))
+            return backends.module("startup").try_device(device)
         except Exception as error:
             raise InputError(f"rank {place.rank} on {place.host}: {one_line(error)}") from None
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import mpifed
 from mpifed.cluster import launcher
 from mpifed.core.errors import InputError, MpifedError, suggest
-from mpifed.engine.tensorflow.startup import spare_optional_imports
+from mpifed.engine.importing import spare_optional_imports
 
 COMMANDS = {
     "train": "run federated training, alone or under mpirun",

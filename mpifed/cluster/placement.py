@@ -26,6 +26,7 @@ class Place:
     sharers: int = 1  # the training ranks on the same physical GPU, this one included
     uuid: str | None = None  # see Grant.uuid
     gpu_variable: str = CUDA_LIST
+    gpu_index: int = 0  # among all that this rank was granted
 
     @property
     def device(self) -> str:
@@ -64,9 +65,8 @@ def place_ranks(
         if gpu is not None:
             by_default = min(by_default, _MOST_THREADS_ON_A_GPU)
         threads = settings.threads or by_default
-        places.append(
-            Place(rank, grant.host, gpu, threads, uuid=uuid, gpu_variable=grant.gpu_variable)
-        )
+        index = 0 if gpu is None else grant.gpus.index(gpu)
+        places.append(Place(rank, grant.host, gpu, threads, 1, uuid, grant.gpu_variable, index))
     return [replace(place, sharers=gpu_users[place.host, place.uuid] or 1) for place in places]
 
 
@@ -112,7 +112,7 @@ def table(places: Sequence[Place]) -> list[str]:
 
 
 def pin(place: Place) -> None:
-    """Hide every other GPU. This counts only before TensorFlow has looked for its devices."""
+    """Hide every other GPU. This counts only before the framework has looked for its devices."""
     if place.gpu is not None and place.gpu_variable != CUDA_LIST:
         os.environ[place.gpu_variable] = place.gpu
         os.environ.pop(CUDA_LIST, None)  # an earlier pin's -1 would hide AMD's GPUs too

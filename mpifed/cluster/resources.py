@@ -1,4 +1,4 @@
-"""What a rank may use: its host, cores and GPUs, found without loading TensorFlow."""
+"""What a rank may use: its host, cores and GPUs, found without loading a framework."""
 
 import ctypes
 import functools

@@ -169,6 +169,9 @@ class Settings:
         "results", None, "a run's folder, or auto: this job's unfinished run, if any", free=True
     )
 
+    backend: Literal["auto", "tensorflow", "jax"] = setting(
+        "machine", "auto", "auto, tensorflow or jax: the framework that trains the model"
+    )
     lanes: Annotated[int, Range(1, MAX_LANES)] | None = setting(
         "machine",
         None,
@@ -176,11 +179,14 @@ class Settings:
         "the model and the cohort)",
     )
     threads: Threads | None = setting(
-        "machine", None, "clients that a rank trains at once (default: its cores)", free=True
+        "machine",
+        None,
+        "batches of clients that a rank trains at once (default: its cores)",
+        free=True,
     )
     op_threads: Threads = setting("machine", 1, "threads inside one operation; changes the bits")
-    precision: Literal["float32", "mixed"] = setting(
-        "machine", "float32", "float32, or mixed: compute in 16 bits, and keep float32 weights"
+    precision: Literal["auto", "float32", "tf32", "mixed"] = setting(
+        "machine", "auto", "float32, tf32 or mixed (16 bits); auto is tf32 on a GPU, else float32"
     )
     deterministic: bool = setting(
         "machine", True, "use only GPU kernels that repeat their bits; the others can be faster"

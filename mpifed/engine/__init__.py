@@ -8,7 +8,10 @@ if TYPE_CHECKING:
 
 
 def create(config: "TrainerConfig") -> "Trainer":
-    from mpifed.engine.dense.trainer import with_dense_shortcut
-    from mpifed.engine.tensorflow.trainer import TensorFlowTrainer
+    """Start the back end that the config names, and build the model on it."""
+    from mpifed.engine import backends
 
-    return with_dense_shortcut(TensorFlowTrainer(config))
+    backends.start(config.backend, config.device)
+    from mpifed.engine.dense.trainer import with_dense_shortcut
+
+    return with_dense_shortcut(backends.module("trainer").create(config))

@@ -2,9 +2,21 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from mpifed.core.protocols import GradientRule, Problem
 from mpifed.core.specs import Spec
+
+
+@dataclass(frozen=True)
+class Device:
+    """Where a rank computes. The default is one core."""
+
+    gpu: str | None = None  # as the job was granted it
+    gpu_index: int = 0  # among the rank's GPUs, for a framework that started before it was pinned
+    sharers: int = 1  # the ranks that train on this GPU
+    threads: int = 1
+    op_threads: int = 1
 
 
 @dataclass(frozen=True)
@@ -15,10 +27,19 @@ class TrainerConfig:
     batch_size: int  # the largest that will come
     seed: int
     lr: float
+    backend: str = "tensorflow"
+    device: Device = Device()
     rule: GradientRule | None = None
-    on_gpu: bool = False
-    replicas: int = 1
     weights_file: Path | None = None
-    op_threads: int = 1
+    replicas: int = 1  # the calls that may come at once
+    lanes: int | None = 1  # None leaves it to the back end
+    cohort: int = 1  # the most clients that usually start from one model
+    steps: tuple[int, int] = (1, 1)  # the fewest and the most that a client takes in a round
+    precision: Literal["float32", "tf32", "mixed"] = "float32"
+    deterministic: bool = True
     shortcuts: bool = True
-    is_mixed: bool = False
+    program_cache: Path | None = None  # a folder for compiled programs
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.gpu is not None

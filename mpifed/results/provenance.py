@@ -18,7 +18,17 @@ from mpifed.core.specs import Spec
 from mpifed.results.files import write_text
 from mpifed.results.folder import CODE
 
-_PACKAGES = ("mpifed", "tensorflow", "tensorflow-cpu", "keras", "numpy", "h5py", "mpi4py")
+_PACKAGES = (
+    "mpifed",
+    "tensorflow",
+    "tensorflow-cpu",
+    "jax",
+    "jaxlib",
+    "keras",
+    "numpy",
+    "h5py",
+    "mpi4py",
+)
 
 
 def write_settings(

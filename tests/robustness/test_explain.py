@@ -37,7 +37,7 @@ THREE_CLASSES = Head("classification", 3)
 
 
 def logits_of(keras, *layers, head=THREE_CLASSES):
-    from mpifed.engine.tensorflow.attribution import Logits
+    from mpifed.engine.keras.attribution import Logits
 
     keras.utils.set_random_seed(0)
     model = keras.Sequential([keras.Input(X.shape), *layers])

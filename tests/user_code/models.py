@@ -1,7 +1,6 @@
 """Models as a user would write them."""
 
 import keras
-import tensorflow as tf
 from keras import layers
 
 
@@ -94,7 +93,12 @@ def own_step(input_shape, num_classes):
 
 class UnseededNoise(layers.Layer):
     def call(self, x):
-        return x + keras.random.normal(tf.shape(x)) + tf.random.uniform(tf.shape(x))
+        x += keras.random.normal(keras.ops.shape(x))
+        if keras.backend.backend() == "tensorflow":
+            import tensorflow as tf
+
+            x += tf.random.uniform(tf.shape(x))
+        return x
 
 
 def unseeded(input_shape, num_classes):
@@ -109,10 +113,12 @@ class OnOddBatch(layers.Layer):
         self.raises = raises
 
     def call(self, x, training=False):
-        is_odd = tf.logical_and(training, tf.shape(x)[0] == 7)
+        is_odd = keras.ops.logical_and(training, keras.ops.shape(x)[0] == 7)
         if self.raises:
+            import tensorflow as tf
+
             tf.debugging.Assert(~is_odd, ["seven is unlucky"])
-        return x * tf.where(is_odd, float("nan"), 1.0)
+        return x * keras.ops.where(is_odd, float("nan"), 1.0)
 
 
 def fragile(input_shape, num_classes, raises=False):

@@ -16,7 +16,7 @@ from mpifed.engine.keras.trainer import KerasTrainer
 
 def with_dense_shortcut(trainer: KerasTrainer) -> Trainer:
     config = trainer.config
-    on_one_core = not config.on_gpu and config.op_threads == 1 and trainer.lanes == 1
+    on_one_core = not config.on_gpu and config.device.op_threads == 1 and trainer.lanes == 1
     if not (config.shortcuts and on_one_core and blas_repeats()):
         return trainer
     network = network_of(trainer.objective.model, trainer.layout, config.problem)

@@ -7,20 +7,22 @@ from typing import Any, NamedTuple
 
 import keras
 import numpy as np
-import tensorflow as tf
+from keras import ops, tree
+from keras.src.backend.common.masking import get_keras_mask
 
 from mpifed.core.errors import InputError
 from mpifed.core.protocols import Problem
-from mpifed.core.trees import Tree, leaves
-from mpifed.engine.keras.outputs import Output
+from mpifed.core.trees import Tree, leaves, map_tree
+from mpifed.engine import backends
+from mpifed.engine.keras.outputs import Output, Tensor
 
 _MEAN = "sum_over_batch_size"
 
 
 class Measured(NamedTuple):
-    loss: tf.Tensor
-    scores: tf.Tensor  # examples, summed loss, correct
-    first_output: tf.Tensor
+    loss: Tensor
+    scores: Tensor  # examples, summed loss, correct
+    first_output: Tensor
 
 
 class Objective:
@@ -28,10 +30,10 @@ class Objective:
 
     def __init__(self, model: keras.Model, problem: Problem) -> None:
         self.model, self._problem = model, problem
-        x, y = tf.nest.map_structure(tf.constant, tuple(problem.sample))
+        x, y = (map_tree(ops.convert_to_tensor, part) for part in problem.sample)
         raw = self._forward(x, training=False)
         self._places = _places_of_labels(model, raw, y)
-        values, given = tf.nest.flatten(raw), _losses_of(model, raw)
+        values, given = tree.flatten(raw), _losses_of(model, raw)
         self.outputs = [
             Output.probe(
                 head,
@@ -44,10 +46,13 @@ class Objective:
                 leaves(problem.heads), leaves(y), self._places, strict=True
             )
         ]
+        # Keras weighs a masked loss by the whole batch's mask, rows of weight zero included.
+        trimmed = (o.trimmed(values[p]) for o, p in zip(self.outputs, self._places, strict=True))
+        self._is_masked = any(get_keras_mask(own) is not None for own in trimmed)
         if getattr(model, "loss", None) is None:
             losses = self._as_outputs(raw, [output.default_loss() for output in self.outputs])
             model.compile("sgd", losses)
-        self._reductions = {getattr(f, "reduction", _MEAN) for f in tf.nest.flatten(model.loss)}
+        self._reductions = {getattr(f, "reduction", _MEAN) for f in tree.flatten(model.loss)}
         self._tells_training = "training" in inspect.signature(model.compute_loss).parameters
         # Keras makes a loss's variables on its first call, which cannot be inside a loop.
         self.measure(x, y, training=False)
@@ -58,17 +63,15 @@ class Objective:
         return (
             all(output.loss_name for output in self.outputs)
             and self._reductions == {_MEAN}
+            and not self._is_masked
             and type(self.model).compute_loss is keras.Model.compute_loss
         )
 
-    def measure(
-        self, x: Tree, y: Tree, *, training: bool, real: tf.Tensor | None = None
-    ) -> Measured:
+    def measure(self, x: Tree, y: Tree, *, training: bool, real: Tensor | None = None) -> Measured:
         """`real` is 0 for the rows that only fill up a batch."""
         raw = self._forward(x, training)
-        # TensorFlow compares int32 on the host, so a GPU would wait for each step's labels.
-        labels = [tf.cast(own, tf.int64) if own.dtype == tf.int32 else own for own in leaves(y)]
-        in_order = [tf.nest.flatten(raw)[place] for place in self._places]
+        labels = leaves(y)
+        in_order = [tree.flatten(raw)[place] for place in self._places]
         values = [output.trimmed(v) for output, v in zip(self.outputs, in_order, strict=True)]
         counted = [
             _masked(o.counted(own), real) for o, own in zip(self.outputs, labels, strict=True)
@@ -79,9 +82,9 @@ class Objective:
         has_padding = any(output.head.padding is not None for output in self.outputs)
         if real is not None or has_padding or class_weights is not None:
             # Keras divides by all the labels, and the mean must be over those that count.
-            weights = [tf.math.divide_no_nan(mask, tf.reduce_mean(mask)) for mask in counted]
+            weights = [ops.divide_no_nan(mask, ops.mean(mask)) for mask in counted]
             if class_weights is not None:
-                weights[0] *= tf.gather(class_weights, labels[0])
+                weights[0] *= ops.take(class_weights, labels[0])
             sample_weight = self._as_outputs(raw, weights)
 
         targets = list(map(Output.targets, self.outputs, labels, values))
@@ -92,47 +95,44 @@ class Objective:
             sample_weight,
             **({"training": training} if self._tells_training else {}),
         )
-        count, loss = tf.reduce_sum(counted[0]), tf.cast(loss, tf.float32)
-        correct = tf.reduce_sum(counted[0] * self.outputs[0].hits(labels[0], values[0]))
+        count, loss = ops.sum(counted[0]), ops.cast(loss, "float32")
+        correct = ops.sum(counted[0] * self.outputs[0].hits(labels[0], values[0]))
         is_sum = self._reductions <= {"sum", "none", None}
-        summed = tf.reduce_sum(loss) if is_sum else tf.reduce_mean(loss) * count
-        return Measured(loss, tf.stack([count, summed, correct]), values[0])
+        summed = ops.sum(loss) if is_sum else ops.mean(loss) * count
+        return Measured(loss, ops.stack([count, summed, correct]), values[0])
+
+    def first_output(self, x: Tree) -> Tensor:
+        """The values for the first head, with dropout off."""
+        return tree.flatten(self._forward(x, training=False))[self._places[0]]
 
     def predict(self, x: Tree) -> np.ndarray:
-        values = tf.nest.flatten(self._forward(x, training=False))[self._places[0]]
-        return self.outputs[0].predictions(self.outputs[0].trimmed(values)).numpy()
+        output = self.outputs[0]
+        return ops.convert_to_numpy(output.predictions(output.trimmed(self.first_output(x))))
 
     def _forward(self, x: Tree, training: bool) -> Tree:
         declared: Any = getattr(self.model, "input_shape", None)
         if _differs_by_flattening(declared, x):
-            x = tf.reshape(x, (-1, *declared[1:]))
+            x = ops.reshape(x, (-1, *declared[1:]))
         if isinstance(x, tuple) and isinstance(declared, list):
             x = list(x)
         return self.model(x, training=training)
 
     def _as_outputs(self, raw: Tree, by_head: list[Any]) -> Tree:
         """One item for each head, in the structure of the model's outputs."""
-        return tf.nest.pack_sequence_as(raw, [by_head[head] for head in np.argsort(self._places)])
+        return tree.pack_sequence_as(raw, [by_head[head] for head in np.argsort(self._places)])
 
-    def _ends_in_sigmoid(self, x: Tree, place: int, values: tf.Tensor) -> bool:
+    def _ends_in_sigmoid(self, x: Tree, place: int, values: Tensor) -> bool:
         """Values between 0 and 1 could be logits too, so the last operation decides."""
-        if tf.reduce_min(values) < 0 or tf.reduce_max(values) > 1:
+        if ops.min(values) < 0 or ops.max(values) > 1:
             return False
-        traced = tf.function(
-            lambda: tf.nest.flatten(self._forward(x, False))[place], autograph=False
-        )
-        op = traced.get_concrete_function().graph.outputs[0].op
-        while op.type in ("Identity", "Cast", "Reshape", "Squeeze", "StridedSlice"):
-            op = op.inputs[0].op
-        return op.type == "Sigmoid"
+        backend = backends.module("outputs")
+        return backend.ends_in_sigmoid(lambda: tree.flatten(self._forward(x, False))[place])
 
 
-def _masked(counted: tf.Tensor, real: tf.Tensor | None) -> tf.Tensor:
-    return (
-        counted
-        if real is None
-        else counted * tf.reshape(real, [-1] + [1] * (counted.shape.rank - 1))
-    )
+def _masked(counted: Tensor, real: Tensor | None) -> Tensor:
+    if real is None:
+        return counted
+    return counted * ops.reshape(real, [-1] + [1] * (len(counted.shape) - 1))
 
 
 def _output_names(model: keras.Model, raw: Tree) -> list[str]:
@@ -141,7 +141,7 @@ def _output_names(model: keras.Model, raw: Tree) -> list[str]:
 
 def _places_of_labels(model: keras.Model, raw: Tree, y: Tree) -> list[int]:
     """For each array of labels, the place of its output: by name in a dict, else by order."""
-    count, names = len(tf.nest.flatten(raw)), _output_names(model, raw)
+    count, names = len(tree.flatten(raw)), _output_names(model, raw)
     if count != len(leaves(y)):
         raise InputError(
             f"the model has {count} outputs, and the data has labels for {len(leaves(y))}."
@@ -155,7 +155,7 @@ def _places_of_labels(model: keras.Model, raw: Tree, y: Tree) -> list[int]:
 
 def _losses_of(model: keras.Model, raw: Tree) -> list[Any]:
     """The compiled loss of each output, or None."""
-    loss, count = getattr(model, "loss", None), len(tf.nest.flatten(raw))
+    loss, count = getattr(model, "loss", None), len(tree.flatten(raw))
     if isinstance(loss, dict):
         return [loss.get(name) for name in _output_names(model, raw)]
     return list(loss) if isinstance(loss, list | tuple) else [loss] * count

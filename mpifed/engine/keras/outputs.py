@@ -6,10 +6,13 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
+from keras import ops
+from keras.src.backend.common.masking import set_keras_mask
 
 from mpifed.core.errors import InputError
 from mpifed.core.protocols import Head
+
+Tensor = Any  # of the back end that is loaded
 
 
 @dataclass(frozen=True)
@@ -55,43 +58,43 @@ class Output:
             return keras.losses.BinaryCrossentropy(not self.gives_probabilities)
         return keras.losses.SparseCategoricalCrossentropy(not self.gives_probabilities)
 
-    def trimmed(self, values: tf.Tensor) -> tf.Tensor:
+    def trimmed(self, values: Tensor) -> Tensor:
         if self.last_step_only:
             return values[:, -1]
         if self.head.padding is not None:
-            values._keras_mask = None  # the labels say what is padding; Keras would mask it twice
-        return values[:, None] if values.shape.rank == 1 else values
+            set_keras_mask(values, None)  # the labels tell the padding, so not twice
+        return values[:, None] if len(values.shape) == 1 else values
 
-    def targets(self, y: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+    def targets(self, y: Tensor, values: Tensor) -> Tensor:
         if self.head.task == "regression" or self.units == 1:
-            return tf.reshape(tf.cast(y, tf.float32), tf.shape(values))
+            return ops.reshape(ops.cast(y, "float32"), ops.shape(values))
         is_dense = self.loss_name is not None and "sparse" not in self.loss_name
-        return tf.one_hot(y, self.units) if is_dense else y
+        return ops.one_hot(y, self.units) if is_dense else y
 
-    def counted(self, y: tf.Tensor) -> tf.Tensor:
+    def counted(self, y: Tensor) -> Tensor:
         """1 for each label that counts, and 0 for padding."""
         if self.head.task == "regression":
-            return tf.ones(tf.shape(y)[:1])
+            return ops.ones(ops.shape(y)[:1])
         if self.head.padding is None:
-            return tf.ones(tf.shape(y))
-        return tf.cast(y != self.head.padding, tf.float32)
+            return ops.ones(ops.shape(y))
+        return ops.cast(ops.not_equal(y, self.head.padding), "float32")
 
-    def hits(self, y: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+    def hits(self, y: Tensor, values: Tensor) -> Tensor:
         if self.head.task == "regression":
-            return tf.constant(np.nan)
+            return np.nan
         if self.units == 1:
-            guesses = tf.cast(values[..., 0] > (0.5 if self.gives_probabilities else 0), tf.int64)
+            guesses = ops.cast(values[..., 0] > (0.5 if self.gives_probabilities else 0), y.dtype)
         else:
-            guesses = tf.argmax(values, -1)
-        return tf.cast(guesses == y, tf.float32)
+            guesses = ops.cast(ops.argmax(values, -1), y.dtype)
+        return ops.cast(ops.equal(guesses, y), "float32")
 
-    def predictions(self, values: tf.Tensor) -> tf.Tensor:
+    def predictions(self, values: Tensor) -> Tensor:
         """Regressed values, or probabilities: of class 1 if there are two, else of all."""
-        values = tf.cast(values, tf.float32)
+        values = ops.cast(values, "float32")
         if self.head.task == "regression":
-            return tf.reshape(values, [-1]) if self.head.size == 1 else values
+            return ops.reshape(values, [-1]) if self.head.size == 1 else values
         if not self.gives_probabilities:
-            values = tf.sigmoid(values) if self.units == 1 else tf.nn.softmax(values)
+            values = ops.sigmoid(values) if self.units == 1 else ops.softmax(values)
         return values[..., min(self.units - 1, 1)] if self.head.task == "binary" else values
 
 

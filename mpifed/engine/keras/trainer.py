@@ -33,15 +33,17 @@ class KerasTrainer(ABC):
 
     lanes = clients_at_once = 1
 
-    def __init__(self, config: TrainerConfig, policy: str | None) -> None:
-        """`policy` is Keras' name for the mixed precision to compute in, if any."""
-        self.config, self._policy = config, policy
+    def __init__(self, config: TrainerConfig, compute_capability: float | None) -> None:
+        """`compute_capability` is that of an NVIDIA GPU."""
+        self.config, self._policy = config, None
+        if config.precision == "mixed":  # bfloat16 needs no loss scaling, but came with Ampere
+            self._policy = "mixed_float16" if (compute_capability or 8) < 8 else "mixed_bfloat16"
         self.objective = self._build(0)
         model = self.objective.model
         self.layout = models.layout_of(model)
         if not self.layout.trainable_size:
             raise InputError(f"the model {config.model} has no trainable weights.")
-        if policy and not models.computes_in_half(model):
+        if self._policy and not models.computes_in_half(model):
             raise InputError(
                 f"--precision mixed cannot change the layers of {config.model}, which are made "
                 "already. Give a function that makes them, or set their dtype policy yourself."

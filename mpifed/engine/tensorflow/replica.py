@@ -187,7 +187,7 @@ class Replica:
         )
         x = map_tree(lambda array, like: tf.cast(array, like.dtype), x, self._sample.x)
         return self._descent.step(
-            lambda: self._objective.measure(x, y, training=True, real=real), lr, terms
+            lambda: self._objective.measure(x, _as_labels(y), training=True, real=real), lr, terms
         )
 
     def _single(
@@ -205,7 +205,7 @@ class Replica:
         """One step on `sign` times the loss. Gives the weights, the state and the scores."""
 
         def measure() -> Measured:
-            measured = self._objective.measure(x, y, training=training)
+            measured = self._objective.measure(x, _as_labels(y), training=training)
             return measured._replace(loss=sign * measured.loss)
 
         self._reset(self._unflatten(flat), seed, state)
@@ -220,7 +220,7 @@ class Replica:
     def _test(self, flat: tf.Tensor, x: Tree, y: Tree) -> tuple[tf.Tensor, tf.Tensor]:
         self._assign(self._unflatten(flat))
         self._random.reseed(tf.constant(0))
-        measured = self._objective.measure(x, y, training=False)
+        measured = self._objective.measure(x, _as_labels(y), training=False)
         return measured.scores, self._objective.outputs[0].predictions(measured.first_output)
 
     def _reset(
@@ -253,6 +253,11 @@ class Replica:
     @staticmethod
     def _flatten(parts: Sequence[tf.Tensor]) -> tf.Tensor:
         return tf.concat([tf.reshape(tf.cast(part, tf.float32), [-1]) for part in parts], 0)
+
+
+def _as_labels(y: Tree) -> Tree:
+    """TensorFlow compares int32 on the host, so a GPU would wait for each step's labels."""
+    return map_tree(lambda own: tf.cast(own, tf.int64) if own.dtype == tf.int32 else own, y)
 
 
 def _initial_value(variable: keras.Variable) -> np.ndarray:

@@ -4,7 +4,7 @@ import queue
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import keras
@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from mpifed.core.errors import ClientError
+from mpifed.core.layout import Weights
 from mpifed.core.protocols import Batch, Rows, Scores
 from mpifed.core.trainer import (
     ClientBatch,
@@ -26,14 +27,14 @@ from mpifed.core.user_code import blame
 from mpifed.engine.config import TrainerConfig
 from mpifed.engine.keras import models
 from mpifed.engine.keras.objective import Objective
+from mpifed.engine.keras.padding import can_pad
 from mpifed.engine.keras.trainer import KerasTrainer
+from mpifed.engine.tensorflow import startup
 from mpifed.engine.tensorflow.device_data import Reader
 from mpifed.engine.tensorflow.replica import Replica
-from mpifed.engine.tensorflow.startup import mixed_policy
 from mpifed.engine.tensorflow.step_buffer import BufferFormat, Stretch
 
-# Under these layers an example's loss does not depend on the rest of its batch, so a batch can
-# be padded to the fixed shape that XLA needs. Convolutions are left out: XLA is slow at them.
+# XLA needs padded batches, and pays for these layers. On a CPU it is slow at convolutions.
 _XLA_LAYERS = {
     getattr(keras.layers, name)
     for name in (
@@ -44,14 +45,18 @@ _XLA_LAYERS = {
 _MAX_PADDED_BATCH = 256  # beyond it, padding a short batch costs more than XLA saves
 
 
+def create(config: TrainerConfig) -> "TensorFlowTrainer":
+    return TensorFlowTrainer(config)
+
+
 class TensorFlowTrainer(KerasTrainer):
     def __init__(self, config: TrainerConfig) -> None:
-        self._devices = tf.config.list_logical_devices("GPU" if config.on_gpu else "CPU")
-        super().__init__(config, mixed_policy(config.on_gpu) if config.is_mixed else None)
+        self._devices, self._while_open = startup.device_names(config.device), ExitStack()
+        super().__init__(config, startup.compute_capability(config.device))
         # On a GPU, XLA's loops would ask the host after every step whether to go on.
         padded = config.shortcuts and not config.on_gpu and config.batch_size <= _MAX_PADDED_BATCH
         padded = padded and _suits_xla(self.objective)
-        self._reader = Reader(self._devices[0].name if config.on_gpu else None)
+        self._reader = Reader(self._devices[0] if config.on_gpu else None)
         sample = self._reader.converted(config.problem.sample)
         self._format = BufferFormat.fitting(sample, config.batch_size, padded)
         self._replicating, self._has_replicas = threading.Lock(), False
@@ -62,7 +67,17 @@ class TensorFlowTrainer(KerasTrainer):
         self._copying = threading.Lock()
 
     def describe(self) -> str:
-        return f"tensorflow {tf.__version__}"
+        return f"TensorFlow {tf.__version__}"
+
+    def load(self, weights: Weights, traces: bool = True) -> None:
+        if (config := self.config).on_gpu:
+            takes_tf32 = config.precision != "float32"
+            self._while_open.enter_context(startup.gpu_arithmetic(config.deterministic, takes_tf32))
+        super().load(weights, traces)
+
+    def close(self) -> None:
+        super().close()
+        self._while_open.close()
 
     def trace(self) -> None:
         with self._replicating:
@@ -156,7 +171,7 @@ class TensorFlowTrainer(KerasTrainer):
                     stacklevel=1,
                 )
                 return
-            with tf.device(model.weights[0].value.device):
+            with self._building(index):
                 models.set_weights(model, self._loaded.arrays())
                 optimizer = self.make_optimizer(model)
                 with blame(f"compiling the model {config.model}"):
@@ -164,6 +179,14 @@ class TensorFlowTrainer(KerasTrainer):
 
     def _building(self, index: int) -> AbstractContextManager[Any]:
         return tf.device(self._devices[index % len(self._devices)])
+
+    def _placed(self, model: keras.Model) -> keras.Model:
+        """Keras cannot move a variable, so one on another GPU gets a new value here."""
+        here = tf.identity(0.0).device
+        for variable in model.variables if self.config.on_gpu else ():
+            if "float" in variable.dtype and (old := variable.value).device != here:
+                variable._value = tf.Variable(old.numpy(), trainable=old.trainable)
+        return model
 
     def _play(
         self, replica: Replica, stretches: list[Stretch], *inputs: Any
@@ -204,13 +227,6 @@ def _terms(correction: GradientCorrection) -> dict[str, tf.Tensor]:
 
 def _suits_xla(objective: Objective) -> bool:
     def suits(layer: keras.Layer) -> bool:
-        is_container = isinstance(layer, keras.Model) and layer.__module__.startswith("keras.")
-        activation = getattr(layer, "activation", keras.activations.linear)
-        return (
-            (is_container or type(layer) in _XLA_LAYERS)
-            and all(isinstance(op, keras.Layer) for op in getattr(layer, "operations", ()))
-            and getattr(activation, "__module__", "").startswith("keras.")
-            and layer.activity_regularizer is None
-        )
+        return isinstance(layer, keras.Model) or type(layer) in _XLA_LAYERS
 
-    return objective.is_mean_over_examples and all(map(suits, models.all_layers(objective.model)))
+    return can_pad(objective) and all(map(suits, models.all_layers(objective.model)))

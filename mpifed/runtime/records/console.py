@@ -14,11 +14,17 @@ from mpifed.core.scores import reached
 from mpifed.core.settings import Settings
 from mpifed.core.terminal import terminal_width
 from mpifed.data.summary import headlines
+from mpifed.engine.backends import TITLES
 from mpifed.methods.privacy.central import CentralDP
 from mpifed.runtime.setup.resolve import ResolvedRun
 
 Row = Mapping[str, Any]
 
+_PRECISIONS = {
+    "float32": "float32",
+    "tf32": "TF32 where the GPU has it (--precision float32 turns that off)",
+    "mixed": "mixed precision",
+}
 _BLOWN_UP = 1000  # times the first round's loss
 
 
@@ -69,7 +75,22 @@ class Console:
             self.note(f"the schedule ends at round {end}; later rounds keep its last rate.")
         for concern in concerns:
             self.say(f"warning: {concern}")
-        self.say("loading TensorFlow and compiling the model ...")
+        self.say(f"loading {TITLES[settings.backend]} and compiling the model ...")
+
+    def describe_engine(
+        self, settings: Settings, description: str, places: Sequence[Place], cohort: int
+    ) -> None:
+        lanes, gpus = settings.lanes or 1, {(p.host, p.uuid) for p in places if p.gpu is not None}
+        precision = _PRECISIONS[
+            settings.precision if gpus or settings.precision == "mixed" else "float32"
+        ]
+        side_by_side = f", {lanes:,} clients side by side" if lanes > 1 else ""
+        self.say(f"engine   {description}, in {precision}{side_by_side}")
+        if lanes > 1 and -(-cohort // lanes) < len(gpus):
+            self.note(
+                f"a cohort fills fewer batches than there are GPUs. --lanes "
+                f"{max(1, cohort // len(gpus))} would train on all {len(gpus)}."
+            )
 
     @contextmanager
     def progress(self, done: int, rounds: int) -> Iterator[Callable[[Row], None]]:

@@ -1,24 +1,23 @@
 """From settings to a job. Cheap checks come first, and the results folder is made last."""
 
+import dataclasses
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mpifed import engine
 from mpifed.cluster import placement, resources
 from mpifed.cluster.placement import Place
 from mpifed.cluster.world import World
 from mpifed.core.config import absolute, map_paths
 from mpifed.core.errors import InputError
+from mpifed.core.layout import Weights
 from mpifed.core.settings import Settings
 from mpifed.core.trainer import Trainer
-from mpifed.data import batches
 from mpifed.data.federation import Federation, Prepared
-from mpifed.engine.config import TrainerConfig
-from mpifed.engine.tensorflow.startup import load_tensorflow, set_environment
-from mpifed.methods.algorithms import Algorithm
+from mpifed.engine import backends
+from mpifed.engine.tensorflow_calls import refusing_tensorflow
 from mpifed.results import checkpoints, lock, weight_files
 from mpifed.results import folder as names
 from mpifed.results.checkpoints import Checkpoint
@@ -26,12 +25,12 @@ from mpifed.runtime.common.client_state import check_files
 from mpifed.runtime.common.evaluation import Evaluation
 from mpifed.runtime.common.job import Job
 from mpifed.runtime.common.method import make_method
-from mpifed.runtime.common.scheduling import cohort_size
 from mpifed.runtime.records.console import Console
 from mpifed.runtime.setup import initial_weights, resume
 from mpifed.runtime.setup.components import checked
 from mpifed.runtime.setup.new_folder import new_folder
 from mpifed.runtime.setup.resolve import ResolvedRun, fit_to_data
+from mpifed.runtime.setup.trainer import make_trainer, resolve_engine
 from mpifed.runtime.steps.chain import with_pipelines
 
 
@@ -58,7 +57,7 @@ def agreed_settings(
 
 
 class Survey(NamedTuple):
-    """What all ranks know before TensorFlow is loaded."""
+    """What all ranks know before there is a model."""
 
     training: ResolvedRun
     places: list[Place]
@@ -90,8 +89,10 @@ def survey(world: World, requested: Settings, places: list[Place] | None = None)
         grants = world.all_gather(resources.granted())
         places = placement.place_ranks(grants, requested)
         concerns = placement.concerns(grants, places, requested)
-    placement.pin(places[world.rank])  # the user's code may load TensorFlow
-    set_environment()
+    placement.pin(places[world.rank])  # the user's code may load the framework
+    engine_settings = world.from_root(lambda: resolve_engine(requested, places))
+    requested = dataclasses.replace(requested, **engine_settings)
+    world.together(lambda: backends.set_environment(requested.backend))
     data = _load_data(world, requested, sum(bool(place.threads) for place in places))
     return Survey(world.together(lambda: fit_to_data(requested, data)), places, concerns)
 
@@ -110,6 +111,9 @@ def make_job(
     algorithm, place = training.strategy.algorithm, places[world.rank]
     workers = [each.rank for each in places if each.threads]
     trainer = world.together(lambda: make_trainer(settings, algorithm, data, place, len(workers)))
+    lanes, description = _engine_of(world, workers[0], trainer)
+    settings = dataclasses.replace(settings, lanes=lanes)
+    console.describe_engine(settings, description, places, training.cohort_size)
     start = initial_weights.share(world, workers[0], trainer, stored.weights if stored else None)
     method = world.together(lambda: make_method(settings, training.strategy, start.layout))
     world.from_root(lambda: training.defense.check_memory(start.layout, training.cohort_size))
@@ -117,7 +121,7 @@ def make_job(
         console.note("ε does not cover the table's categories and scaling, fitted on all rows.")
     if method.is_personal and not settings.holdout:
         console.note("personal models are scored on --holdout rows, and this run has none.")
-    world.together(lambda: trainer.load(start) if trainer else None)
+    world.together(lambda: _load(trainer, start, settings.backend))
     folder = folder or world.from_root(
         lambda: new_folder(settings.results, settings.name, data.name, world.size, stack)
     )
@@ -152,6 +156,25 @@ def noting_warnings(world: World, console: Console) -> Iterator[None]:
             console.note(note)
 
 
+def _engine_of(world: World, first_worker: int, trainer: Trainer | None) -> tuple[int, str]:
+    """The first worker's lanes and its description. A default may differ by the kind of GPU."""
+    own = world.all_gather(trainer and (trainer.lanes, trainer.describe()))
+    first = own[first_worker]
+    assert first is not None
+    if fewer := [other[0] for other in own if other and other[0] != first[0]]:
+        lanes = min(first[0], *fewer)
+        raise InputError(
+            f"the ranks' devices suit different numbers of lanes. Give --lanes {lanes}."
+        )
+    return first
+
+
+def _load(trainer: Trainer | None, start: Weights, backend: str) -> None:
+    if trainer:
+        with refusing_tensorflow(backend):
+            trainer.load(start)
+
+
 def _load_data(world: World, settings: Settings, workers: int) -> Federation:
     """Rank 0 prepares the data. A host that cannot see its cache prepares its own."""
     prepared = world.from_root(lambda: Prepared.make(settings, workers))
@@ -183,32 +206,3 @@ def _check_and_read(settings: Settings, data: Federation) -> Checkpoint | None:
     if settings.rounds < (done := checkpoint.rounds_done):
         raise InputError(f"--rounds is {settings.rounds}, but {folder} has done {done}.")
     return checkpoint
-
-
-def make_trainer(
-    settings: Settings, algorithm: Algorithm, data: Federation, place: Place, workers: int
-) -> Trainer | None:
-    if not place.threads:
-        return None
-    load_tensorflow(place.threads, settings.op_threads, place.gpu, settings.deterministic)
-
-    assert settings.model is not None
-    is_read = settings.resume or initial_weights.own_weights_file(settings)
-    for_keras = None if is_read else settings.init_weights
-    clients_at_once = -(-cohort_size(settings, data.sizes) // workers)
-    config = TrainerConfig(
-        model=settings.model,
-        optimizer=settings.optimizer,
-        problem=data.problem,
-        batch_size=int(batches.batch_sizes(settings, data.sizes).max()),
-        seed=settings.seed,
-        lr=settings.lr,
-        rule=algorithm.gradient,
-        on_gpu=place.gpu is not None,
-        replicas=min(place.threads, clients_at_once),
-        weights_file=Path(for_keras) if for_keras else None,
-        shortcuts=settings.shortcuts,
-        op_threads=settings.op_threads,
-        is_mixed=settings.precision == "mixed",
-    )
-    return engine.create(config)

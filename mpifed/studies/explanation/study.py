@@ -13,7 +13,8 @@ from mpifed.api import Run
 from mpifed.core.errors import InputError
 from mpifed.core.progress import progress
 from mpifed.core.user_code import blame
-from mpifed.engine.tensorflow.startup import load_tensorflow, set_environment
+from mpifed.engine import backends
+from mpifed.engine.config import Device
 from mpifed.report.explanations import Explanation, save_pictures
 from mpifed.report.style import styled
 from mpifed.results import folder as names
@@ -26,7 +27,7 @@ from mpifed.studies.explanation.settings import Options, Round
 if TYPE_CHECKING:
     import keras
 
-    from mpifed.engine.tensorflow.attribution import Logits
+    from mpifed.engine.keras.attribution import Logits
 
 FORMAT = 1
 MAPS = "maps.npz"
@@ -46,8 +47,9 @@ class Stage:
 def explain(
     runs: Sequence[Run], options: Options, out: Path, note: Callable[[str], None]
 ) -> Explanation:
-    """Write the pictures, the maps and their similarity. The checks come before TensorFlow."""
-    set_environment()
+    """Write the pictures, the maps and their similarity. The checks come before Keras loads."""
+    backend = backends.choose("auto", prefers_jax=runs[0].settings.get("backend") == "jax")
+    backends.set_environment(backend)
     for run in runs:
         if (kind := run.info["kind"]) not in ("train", "incentive"):
             raise InputError(f"{run.path} was made by `mpifed {kind}`, which leaves no model.")
@@ -61,7 +63,7 @@ def explain(
     for text in inputs.notes:
         note(text)
 
-    load_tensorflow(threads=1, op_threads=1, gpu=None)
+    backends.start(backend, Device())
     explanation = _explanation(runs, stages, inputs, mapper, options.trust_code, note)
     try:
         out.mkdir(parents=True, exist_ok=True)
@@ -106,8 +108,8 @@ def _explanation(
     trust_code: bool,
     note: Callable[[str], None],
 ) -> Explanation:
+    from mpifed.engine.keras.attribution import Logits
     from mpifed.engine.keras.models import set_weights
-    from mpifed.engine.tensorflow.attribution import Logits
 
     models = [_model(run, trust_code) for run in runs]
     maps, values, predictions, hidden = [], [], [], set()

@@ -17,7 +17,7 @@ INCIDENTAL = (
     "results name resume data_dir checkpoint_every tensorboard profile threads gpus server_trains "
     "state_memory timeout"
 ).split()
-_ONE_FOR_A_PROCESS = ("op_threads", "deterministic")
+_ONE_FOR_A_PROCESS = ("op_threads", "deterministic", "backend")
 _SWEEP_TABLE = re.compile(r"^[ \t]*\[+[ \t]*sweep\b", re.MULTILINE)
 _DOTTED = re.compile(rf"^([ \t]*)((?:{'|'.join(SPECS)})\.[\w-]+)(?=[ \t]*=)", re.MULTILINE)
 

@@ -27,14 +27,20 @@ from mpifed.runtime.records.columns import score_columns
 from mpifed.runtime.setup import initial_weights, preflight
 from mpifed.runtime.setup import prepare as setup
 from mpifed.runtime.setup.resolve import ResolvedRun
+from mpifed.runtime.setup.trainer import make_trainer, resolve_engine
 from mpifed.studies.sweep.axes import INCIDENTAL
 from mpifed.studies.sweep.grid import Cell, Grid
 
 _SHAPING = ("model", "preprocess", "precision", "init_weights")  # what a model is built from
 
 
+class Digests(NamedTuple):
+    own: str  # of a cell's settings, the user's code and the data
+    at_default_precision: str  # the same without --precision float32
+
+
 class Checked(NamedTuple):
-    digest: str  # of its settings, the user's code and the data
+    digests: Digests
     code: dict[str, str]
     validation_scores: list[str]  # the likeliest one to choose by comes first
     is_personal: bool
@@ -51,10 +57,14 @@ def check_settings(grid: Grid) -> None:
 def check_data(cell: Cell) -> Checked:
     with _checking(cell) as (requested, training):
         code = provenance.fingerprint_code(requested)
-        digest = _digest(requested, code, training.data.fingerprint)
+        is_float32 = requested.precision == "float32"
+        default = dataclasses.replace(requested, precision="auto") if is_float32 else requested
+        digests = Digests(
+            *(_digest(s, code, training.data.fingerprint) for s in (requested, default))
+        )
         algorithm = training.strategy.algorithm
         is_personal = algorithm.has_personal_models or overrides(algorithm, "private")
-        return Checked(digest, code, _validation_scores(training), is_personal)
+        return Checked(digests, code, _validation_scores(training), is_personal)
 
 
 class ModelChecker:
@@ -69,7 +79,8 @@ class ModelChecker:
             settings, data, strategy = training.settings, training.data, training.strategy
             key = repr([data.store.fingerprint, *(getattr(settings, key) for key in _SHAPING)])
             if key not in self._layouts:
-                trainer = setup.make_trainer(settings, strategy.algorithm, data, self._place, 1)
+                settings = dataclasses.replace(settings, **resolve_engine(settings, [self._place]))
+                trainer = make_trainer(settings, strategy.algorithm, data, self._place, 1)
                 file = initial_weights.own_weights_file(settings)
                 stored = weight_files.read_weights(file)[0] if file else None
                 self._layouts[key] = initial_weights.share(World(), 0, trainer, stored).layout

@@ -3,8 +3,9 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import filelock
 
@@ -12,9 +13,10 @@ from mpifed.core.config import absolute
 from mpifed.core.errors import InputError
 from mpifed.core.settings import Settings
 from mpifed.results import sweep as stored
-from mpifed.results.folder import check_writable
+from mpifed.results.folder import check_writable, read_manifest
 from mpifed.results.sweep import StoredSweep
 from mpifed.studies.sweep import tables
+from mpifed.studies.sweep.checking import Digests
 from mpifed.studies.sweep.grid import CASE, Cell, Grid
 
 
@@ -30,15 +32,29 @@ def locate(settings: Settings) -> Path:
     return folder
 
 
-def cell_folders(folder: Path, cells: Sequence[Cell], digests: Sequence[str]) -> list[Path]:
+def cell_folders(folder: Path, cells: Sequence[Cell], by_cell: Sequence[Digests]) -> list[Path]:
     """A folder's name ends in its digest, by which a changed grid finds it again."""
     names = sorted(os.listdir(folder)) if folder.is_dir() else []
     by_digest = {name.rpartition("-")[2]: name for name in names}
+
+    def found(digests: Digests) -> str:
+        """A cell at the default precision stands for one in float32, where that is what it had."""
+        name = None if digests.own in by_digest else by_digest.get(digests.at_default_precision)
+        is_same = name and _stored_settings(folder / name).get("precision") == "float32"
+        return digests.at_default_precision if is_same else digests.own
+
+    digests = list(map(found, by_cell))
     for cell, digest in zip(cells, digests, strict=True):
         parts = (v if k == CASE else f"{k.rpartition('.')[2]}={v}" for k, v in cell.values.items())
         words = re.sub(r"[^\w.=]+", "-", "-".join(parts), flags=re.ASCII)[:100].strip("-.=")
         by_digest.setdefault(digest, f"{words or 'cell'}-{digest}")
     return [folder / by_digest[digest] for digest in digests]
+
+
+def backend_of(folder: Path) -> str | None:
+    """That of the cells that have begun."""
+    begun = filter(None, map(_stored_settings, sorted(folder.glob("*/"))))
+    return next((settings.get("backend", "tensorflow") for settings in begun), None)
 
 
 def write_index(folder: Path, grid: Grid, folders: Sequence[Path], best_by: str | None) -> int:
@@ -60,6 +76,12 @@ def write_tables(folder: Path) -> str:
     """Gives the summary as text."""
     with _taking_turns(folder):
         return tables.write(StoredSweep(folder))
+
+
+def _stored_settings(cell: Path) -> dict[str, Any]:
+    with suppress(InputError):  # it has not begun, or it is damaged and will be reported so
+        return read_manifest(cell)["settings"]
+    return {}
 
 
 @contextmanager

@@ -13,8 +13,9 @@ from mpifed.cluster.placement import Place
 from mpifed.cluster.world import World
 from mpifed.core.errors import InputError
 from mpifed.core.settings import SEEDS, Settings
-from mpifed.engine.tensorflow.startup import set_environment
+from mpifed.engine import backends
 from mpifed.runtime.records.console import Console
+from mpifed.runtime.setup.trainer import resolve_engine
 from mpifed.studies.sweep import folder as sweep_folder
 from mpifed.studies.sweep import turns
 from mpifed.studies.sweep.checking import (
@@ -55,14 +56,16 @@ def make_plan(world: World, grid: Grid, ranks_per_run: int | None, console: Cons
     world.from_root(lambda: check_settings(grid))
     task, tasks = world.broadcast(slurm.array_share() or (0, 1))
     grants = world.all_gather(resources.granted())
-    # A user's file may start TensorFlow, so even before there are groups a rank sees one GPU.
+    # A user's file may start the framework, so even before there are groups a rank sees one GPU.
     alone = cut_into_groups(world.size, ranks_per_run, runs=world.size)
-    placement.pin(placement.place_ranks(grants, settings, alone)[world.rank])
-    set_environment()
+    places = placement.place_ranks(grants, settings, alone)
+    placement.pin(places[world.rank])
+    backend = world.from_root(lambda: _backend(grid, folder, places))
+    world.together(lambda: backends.set_environment(backend))  # which each cell then follows
     console.say(f"checking {len(grid.cells):,} cells ...")
     checked = _shared(world, range(world.size), check_data, grid.cells)
     best_by = score_to_choose_by(grid, checked)
-    digests = [own.digest for own in checked]
+    digests = [own.digests for own in checked]
     homes = world.from_root(lambda: sweep_folder.cell_folders(folder, grid.cells, digests))
     share = list(dict.fromkeys(homes))[task::tasks]
     left = world.from_root(lambda: turns.unfinished(share))
@@ -73,7 +76,7 @@ def make_plan(world: World, grid: Grid, ranks_per_run: int | None, console: Cons
         console.say("\n".join(placement.table(places)))
         for concern in placement.concerns(grants, places, settings):
             console.say(f"warning: {concern}")
-        console.say("loading TensorFlow and checking the models ...")
+        console.say(f"loading {backends.TITLES[backend]} and checking the models ...")
         placement.pin(place := places[world.rank])
         workers = [own.rank for own in places if own.threads]
         _shared(world, workers, ModelChecker(place), _one_seed_of_each(grid.cells))
@@ -82,7 +85,7 @@ def make_plan(world: World, grid: Grid, ranks_per_run: int | None, console: Cons
 
 
 def check(grid: Grid, ranks_per_run: int | None, ranks: int) -> None:
-    """Refuse a bad cell and prepare the data, without MPI or TensorFlow."""
+    """Refuse a bad cell and prepare the data, without MPI or Keras."""
     cut_into_groups(ranks, ranks_per_run, len(grid.cells))
     sweep_folder.locate(Settings(**grid.common))
     check_settings(grid)
@@ -98,6 +101,16 @@ def cut_into_groups(ranks: int, ranks_per_run: int | None, runs: int) -> list[ra
     if ranks_per_run and ranks_per_run > ranks:
         raise InputError(f"--ranks-per-run is {ranks_per_run}, but this job has only {ranks}.")
     return _stretches(ranks, ranks // ranks_per_run if ranks_per_run else max(1, min(ranks, runs)))
+
+
+def _backend(grid: Grid, folder: Path, places: Sequence[Place]) -> str:
+    """A process has one back end, so all cells get that of the cells that have begun, if any."""
+    cells = [Settings(**cell.given) for cell in grid.cells]
+    if cells[0].backend == "auto" and (stored := sweep_folder.backend_of(folder)):
+        return backends.choose(stored)
+    chosen = {resolve_engine(settings, places)["backend"] for settings in cells}
+    needs_jax = any((settings.lanes or 1) > 1 for settings in cells)
+    return "jax" if needs_jax or chosen == {"jax"} else "tensorflow"
 
 
 def _one_seed_of_each(cells: list[Cell]) -> list[Cell]:

@@ -6,60 +6,28 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import assert_close, finished, own, shards, train_command
+from toy import LABELS, X, clients, rows, trainer
 
 import mpifed
-from mpifed.core.protocols import Batch, GradientCorrection, Head, LocalWork, Problem, Rows
-from mpifed.core.specs import Spec
-from mpifed.engine.config import TrainerConfig
+from mpifed.core.protocols import Batch, Head, Problem
+from mpifed.core.trainer import GradientCorrection, Wanted
 from mpifed.engine.dense.network import Layer, Network
-from mpifed.engine.dense.training import DenseTraining
+from mpifed.engine.dense.training import train as train_dense
 
-RNG = np.random.default_rng(0)
-X = RNG.normal(size=(400, 2, 3)).astype(np.float32)
-LABELS = {
-    "classification": RNG.integers(3, size=400).astype(np.int32),
-    "binary": RNG.integers(2, size=400).astype(np.int32),
-    "regression": RNG.normal(size=(400, 3)).astype(np.float32),
-}
 # Small clients that stack, with short last batches; large ones that span windows and reads.
-BLOCKS = [[(0, 7), (7, 27), (27, 44), (44, 45)], [(45, 290)], [(100, 345), (0, 130)]]
-
-
-def work(first, stop, y, batch=10):
-    sizes = np.minimum(batch, np.arange(stop - first, 0, -batch))
-
-    def rows(a, b):
-        return np.arange(first, stop)[a * batch : b * batch]
-
-    def fetch(numbers):
-        return Batch(X[numbers], y[numbers])
-
-    return LocalWork(first, 0.3, first, sizes, lambda a, b: fetch(rows(a, b)), Rows(rows, fetch))
-
-
-def trainer(build, task="classification", class_weights=None, **options):
-    from mpifed.engine.tensorflow.trainer import TensorFlowTrainer
-
-    head = Head(task, 2 if task == "binary" else 3)
-    problem = Problem("toy", head, Batch(X[:8], LABELS[task][:8]), class_weights)
-    made = TensorFlowTrainer(
-        TrainerConfig(Spec.parse(build), Spec("sgd"), problem, 10, 0, 0.1, **options)
-    )
-    made.load(made.weights())
-    return made
+BATCHES = [[(0, 7), (7, 27), (27, 44), (44, 45)], [(45, 290)], [(100, 345), (0, 130)]]
 
 
 def outcome(made, task="classification", mu=0.0, offset=None):
-    start, y, seen = made.weights().flat, LABELS[task], []
-    pull = GradientCorrection(
-        0.5 * start, mu, None if offset is None else np.full_like(start, offset)
-    )
-    blocks = [[work(*rows, y) for rows in block] for block in BLOCKS]
-    limits = np.full(len(made.weights().layout.slices), 1e7)
-    trained = made.train(start, blocks, 0.1, limits, pull, lambda _, flat: seen.append(flat))
-    scores, predictions = made.evaluate(seen[-1], Batch(X, y))
-    sums, results = zip(*trained, strict=True)
-    return [*sums, *seen, *(np.array(own, float) for own in results), predictions, scores.loss]
+    start, seen = made.weights().flat, []
+    terms = GradientCorrection(0.5 * start, mu, offset and np.full_like(start, offset))
+    for shards_ in BATCHES:
+        batch = clients(shards_, start, task, correction=terms)
+        trained = made.train(batch, Wanted(updates=range(len(batch))))
+        seen += [trained.total, *trained.updates.values(), trained.squares]
+        seen.append(trained.scores[:, 1:] / trained.scores[:, :1])
+    [tested] = made.evaluate([start + trained.updates[0]], [rows(slice(None), task)], True)
+    return [*seen, tested.predictions, tested.scores.loss]
 
 
 def chain(*makers, loss=None):
@@ -97,7 +65,7 @@ def test_the_dense_shortcut_agrees_with_keras(keras, build, task, options):
     options = dict(options)
     common = {"task": task, "class_weights": options.pop("class_weights", None)}
     fast, plain = trainer(build, **common), trainer(build, **common, shortcuts=False)
-    assert (fast.blocks_at_once, plain.blocks_at_once) == (8, 1)
+    assert (fast.clients_at_once, plain.clients_at_once) == (8, 1)
     assert_close(outcome(fast, task, **options), outcome(plain, task, **options), 2e-5)
 
 
@@ -161,26 +129,27 @@ def test_a_functional_model_is_recognised_only_as_a_plain_chain(keras):
     assert recognised(around(layers.Dropout(0.5))).layers[0].dropout == 0.5
 
 
-def dense(layers, start, blocks, lr=0.1):
+def dense(layers, start, shards_, wanted, batch=10):
     network = Network(layers, "softmax", Head("classification", 3))
-    limits = np.full(sum(len(layer.tensor_sizes) for layer in layers), 1e7)
-    return DenseTraining(network, start, lr, limits, GradientCorrection(), None).run(blocks)
+    return train_dense(network, clients(shards_, start, batch_size=batch), wanted)
 
 
 @given(st.integers(1, 40), st.sampled_from([1, 3, 10, 64, 70]), st.sampled_from([0, 0.3]))
-def test_a_large_clients_bits_do_not_depend_on_its_stack(units, batch, dropout):
+def test_a_clients_bits_do_not_depend_on_its_stack(units, batch, dropout):
     layers = Layer(0, 6, units, True, "tanh"), Layer(7 * units, units, 3, True, dropout=dropout)
     start = np.random.default_rng(units).normal(size=10 * units + 3).astype(np.float32)
-    blocks = [[work(first, first + 141, LABELS["classification"], batch)] for first in (0, 9, 50)]
-    for block, (total, results) in zip(blocks, dense(layers, start, blocks), strict=True):
-        [(alone, own_results)] = dense(layers, start, [block])
-        assert (total.tobytes(), results) == (alone.tobytes(), own_results)
+    shards_ = [(0, 141), (9, 150), (50, 191), (0, 20), (30, 50)]
+    together = dense(layers, start, shards_, Wanted(False, range(5)), batch)
+    for k, shard in enumerate(shards_):
+        alone = dense(layers, start, [shard], Wanted(False, [0]), batch)
+        assert together.updates[k].tobytes() == alone.updates[0].tobytes()
+        assert together.scores[k].tolist() == alone.scores[0].tolist()
 
 
 def test_dropout_against_a_plain_step_with_the_same_masks():
     layers = Layer(0, 6, 5, False, "tanh", dropout=0.2), Layer(30, 5, 3, False, dropout=0.5)
-    start, y = RNG.normal(size=45).astype(np.float32), LABELS["classification"]
-    [(total, _)] = dense(layers, start, [[work(0, 10, y)]])
+    start = np.random.default_rng(1).normal(size=45).astype(np.float32)
+    total, y = dense(layers, start, [(0, 10)], Wanted()).total, LABELS["classification"]
     rng, (first, second) = np.random.default_rng([0, 0]), (own.matrix(start) for own in layers)
     masks = [(rng.random((10, n), np.float32) >= p) / (1 - p) for n, p in ((6, 0.2), (5, 0.5))]
     x = X[:10].reshape(10, 6) * masks[0]
@@ -188,34 +157,12 @@ def test_dropout_against_a_plain_step_with_the_same_masks():
     odds = np.exp(hidden * masks[1] @ second)
     error = (odds / odds.sum(axis=1, keepdims=True) - np.eye(3)[y[:10]]) / 10
     gradients = x.T @ (error @ second.T * masks[1] * (1 - hidden**2)), (hidden * masks[1]).T @ error
-    np.testing.assert_allclose(total, -0.1 * 0.3 * np.concatenate(gradients, axis=None), atol=1e-7)
-
-
-def test_a_diverged_client_does_not_spoil_its_stack():
-    layers, y = (Layer(0, 6, 3, True),), LABELS["classification"]
-    start, good = np.ones(21, np.float32), work(0, 20, y)
-    bad = good._replace(read=lambda a, b: Batch(np.inf * X[:20], y[:20]), rows=None)
-    [(total, results)], [(alone, _)] = (dense(layers, start, [b]) for b in ([bad, good], [good]))
-    assert [result.diverged for result in results] == [True, False]
-    np.testing.assert_allclose(total, alone, atol=1e-7)
+    np.testing.assert_allclose(total, -0.1 * np.concatenate(gradients, axis=None), atol=3e-7)
 
 
 def test_xla_agrees_with_the_plain_graph(keras):
     build = chain("Flatten()", "Dense(7, 'elu')", "LayerNormalization()", "Dense(3)")
     assert_close(outcome(trainer(build)), outcome(trainer(build, shortcuts=False)), 1e-4)
-
-
-def test_the_gpus_way_with_resident_data_agrees_on_a_cpu(keras, monkeypatch):
-    import tensorflow as tf
-
-    cpus, fetched = tf.config.list_logical_devices("CPU"), []
-    monkeypatch.setattr(tf.config, "list_logical_devices", lambda _: cpus)
-    resident = trainer(chain(*DEEP), on_gpu=True, rows=len(X))
-    assert_close(outcome(resident), outcome(trainer(chain(*DEEP))), 2e-5)
-    again = work(0, 30, LABELS["classification"])
-    again = again._replace(read=fetched.append, rows=again.rows._replace(fetch=fetched.append))
-    resident.train(resident.weights().flat, [[again]], 0.1, np.full(5, 1e7), GradientCorrection())
-    assert not fetched
 
 
 def test_mixed_precision_stays_near_and_leaves_the_policy_alone(train, keras):

@@ -1,0 +1,36 @@
+"""The default number of lanes. It may change the bits, so it never follows the free memory."""
+
+import math
+from typing import Any
+
+import jax
+
+from mpifed.core.protocols import Batch
+from mpifed.engine.jax.stateless import StatelessModel
+
+_MOST_LANES = 256
+_COPIES_OF_STATE = 4  # a step holds the old and the new state, the gradient, and a correction
+
+
+def lane_bytes(model: StatelessModel, weights: int, batch: Batch) -> int:
+    """An estimate of the memory that one lane takes while it trains."""
+    flat = jax.ShapeDtypeStruct((weights,), "float32")
+    state = jax.eval_shape(model.begin, flat, model.fresh_optimizer_state(), 0)
+    frozen = [weight.value for weight in model.frozen]
+    kept = jax.eval_shape(model.residuals, state, frozen, batch)
+    return _COPIES_OF_STATE * _bytes(state) + _bytes(kept)
+
+
+def default_lanes(cohort: int, lane_bytes: int, device_bytes: int) -> int:
+    """The whole cohort if it fits in half of the device, else equal parts of it.
+
+    >>> default_lanes(200, 2**20, 2**35), default_lanes(50, 2**30, 2**35)
+    (200, 13)
+    """
+    rounded = 1 << (device_bytes.bit_length() - 1)  # drivers keep a little to themselves
+    most = max(1, min(_MOST_LANES, rounded // 2 // lane_bytes))
+    return math.ceil(cohort / math.ceil(cohort / most))
+
+
+def _bytes(tree: Any) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

@@ -1,0 +1,134 @@
+"""The compiled programs: `vmap` over lanes, and `scan` over steps.
+
+Weights, seeds, rates and data are all arguments, so runs that differ in those share the programs.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from mpifed.core.protocols import Batch
+from mpifed.engine.config import TrainerConfig
+from mpifed.engine.jax.stateless import Arrays, ClientState, StatelessModel, flatten
+
+# Without autotuning, every process picks the same kernels.
+_REPEATABLE = {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0}
+
+
+class Programs:
+    """An argument with a row for each lane may also be a single vector that all lanes share."""
+
+    def __init__(self, model: StatelessModel, config: TrainerConfig, lanes: int) -> None:
+        self._model, self._lanes = model, lanes
+        options: dict[str, Any] = (
+            dict(_REPEATABLE) if config.on_gpu and config.deterministic else {}
+        )
+        jit: Callable[..., Any] = partial(jax.jit, compiler_options=options)
+        self._one_step = jax.jit(model.step)  # so that it is traced once for all programs
+        self.begin = jit(self._begin)
+        self.advance = jit(self._advance, donate_argnums=0)
+        self.add_up = jit(self._add_up)
+        self.updates = jit(self._updates)
+        self.single_step = jit(self._single_step, static_argnames="training")
+        self.test = jit(self._test)
+
+    def trace(self, flat: Any, fresh: Arrays, frozen: Arrays, batch: Batch) -> None:
+        """Trace one step without compiling it."""
+        state = jax.eval_shape(self._model.begin, flat, fresh, jnp.int32(0))
+        jax.eval_shape(self._one_step, state, frozen, batch, jnp.int32(1), jnp.float32(0), {})
+
+    def _begin(
+        self, start: jax.Array, fresh: Arrays, kept: Arrays | None, seeds: jax.Array, terms: Any
+    ) -> tuple[ClientState, dict[str, Any]]:
+        """The lanes' first states, and the terms of their corrections by tensor."""
+        begin = jax.vmap(self._model.begin, (0, None if kept is None else 0, 0))
+        states = begin(self._spread(start), fresh if kept is None else kept, seeds)
+        return states, jax.vmap(self._by_tensor, axis_size=self._lanes)(
+            {name: term if name == "mu" else self._spread(term) for name, term in terms.items()}
+        )
+
+    def _advance(
+        self,
+        states: ClientState,
+        frozen: Arrays,
+        batches: Batch,
+        sizes: jax.Array,
+        lr: jax.Array,
+        terms: Mapping[str, Any],
+    ) -> tuple[ClientState, jax.Array]:
+        """Take a segment's steps. The second result only tells when they are done."""
+
+        def step(state: ClientState, batch: Batch, rows: jax.Array, own: Any) -> ClientState:
+            after = self._one_step(state, frozen, batch, rows, lr, own)
+            return jax.tree.map(partial(jnp.where, rows > 0), after, state)
+
+        def step_all(states: ClientState, inputs: Any) -> tuple[ClientState, None]:
+            return jax.vmap(step)(states, *inputs, terms), None
+
+        by_step = jax.tree.map(lambda array: jnp.swapaxes(array, 0, 1), (batches, sizes))
+        states, _ = jax.lax.scan(step_all, states, by_step, unroll=sizes.shape[1] == 1)
+        return states, states.scores.sum()
+
+    def _add_up(
+        self,
+        states: ClientState,
+        start: jax.Array,
+        total: jax.Array | None,
+        shares: jax.Array,
+        clip: jax.Array,
+    ) -> tuple[jax.Array, jax.Array]:
+        """`total` plus the lanes' shares of their clipped updates; and their scores and squares."""
+        updates = self._changes(states, start)
+        squares = _squares(updates)
+        norms, is_finite = jnp.sqrt(squares.sum(axis=1)), jnp.isfinite(squares).all(axis=1)
+        shares = shares * jnp.where(norms > clip, clip / norms, 1)
+        weigh = jax.vmap(lambda share, counts, update: jnp.where(counts, share * update, 0))
+        summed = flatten([weigh(shares, is_finite, update).sum(axis=0) for update in updates])
+        metrics = jnp.concatenate([states.scores, squares], axis=1)
+        return summed if total is None else total + summed, metrics
+
+    def _updates(self, states: ClientState, start: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """A row with each lane's update; and their scores and squares."""
+        updates = self._changes(states, start)
+        return jax.vmap(flatten)(updates), jnp.concatenate([states.scores, _squares(updates)], 1)
+
+    def _single_step(
+        self,
+        flat: jax.Array,
+        optimizer_state: Arrays,
+        frozen: Arrays,
+        batch: Batch,
+        numbers: tuple[jax.Array, jax.Array, jax.Array],
+        terms: Mapping[str, jax.Array],
+        training: bool,
+    ) -> tuple[jax.Array, Arrays, jax.Array]:
+        seed, lr, sign = numbers
+        state = self._model.begin(flat, optimizer_state, seed)
+        own = self._by_tensor(terms)
+        state = self._model.step(state, frozen, batch, None, lr, own, sign, training)
+        after = flatten([*state.trainable, *state.statistics])
+        return after, [*state.integers, *state.optimizer], state.scores
+
+    def _test(
+        self, flat: jax.Array, fresh: Arrays, frozen: Arrays, batches: Batch, sizes: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        axes = 0 if flat.ndim == 2 else None, None, None, 0, 0
+        return jax.vmap(self._model.test, axes)(flat, fresh, frozen, batches, sizes)
+
+    def _changes(self, states: ClientState, start: jax.Array) -> Arrays:
+        before = jax.vmap(self._model.unflatten)(self._spread(start))
+        after = [*states.trainable, *states.statistics]
+        return [new.astype(jnp.float32) - old for new, old in zip(after, before, strict=True)]
+
+    def _by_tensor(self, terms: Mapping[str, jax.Array]) -> dict[str, Any]:
+        return {k: term if k == "mu" else self._model.unflatten(term) for k, term in terms.items()}
+
+    def _spread(self, vectors: jax.Array) -> jax.Array:
+        return jnp.broadcast_to(vectors, (self._lanes, vectors.shape[-1]))
+
+
+def _squares(updates: Arrays) -> jax.Array:
+    return jnp.stack([jnp.square(own).reshape(len(own), -1).sum(axis=1) for own in updates], axis=1)

@@ -1,0 +1,69 @@
+"""Cutting the steps of a batch of clients into segments of a few fixed shapes.
+
+A segment is one call of the compiled loop. Each shape is compiled once, so there must be few.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Segment(NamedTuple):
+    width: int  # the rows that a step has room for
+    firsts: np.ndarray  # for each client, the steps that it has taken before
+    sizes: np.ndarray  # clients × steps: the rows that are real, or 0 where a client sits idle
+
+
+def padded_width(rows: int, most: int) -> int:
+    """The next power of two, or `most`.
+
+    >>> [padded_width(rows, most=50) for rows in (1, 20, 32, 33)]
+    [1, 32, 32, 50]
+    """
+    return max(rows, min(1 << (rows - 1).bit_length(), most))
+
+
+def padded_segments(batch_sizes: np.ndarray, full: int, length: int) -> Iterator[Segment]:
+    """All clients in step, with short batches filled up. `full` is the size of a full batch."""
+    # Up to a few dozen rows, a narrower step would save less than its compiling costs.
+    width = padded_width(max(int(batch_sizes.max()), min(full, 64)), full)
+    for first in range(0, batch_sizes.shape[1], length):
+        sizes = batch_sizes[:, first : first + length]
+        filled = np.pad(sizes, ((0, 0), (0, length - sizes.shape[1])))
+        yield Segment(width, np.full(len(sizes), first), filled)
+
+
+def exact_segments(batch_sizes: np.ndarray, full: int, length: int) -> Iterator[Segment]:
+    """No batch is filled up: the clients whose next batch has one size take it together.
+
+    >>> for own in exact_segments(np.array([[4, 4, 1], [4, 3, 0], [1, 0, 0]]), 4, length=2):
+    ...     print(own.width, own.firsts, own.sizes.tolist())
+    4 [0 0 0] [[4, 4], [4, 0], [0, 0]]
+    3 [2 1 0] [[0], [3], [0]]
+    1 [2 2 0] [[1], [0], [1]]
+    """
+    sizes, clients = np.pad(batch_sizes, ((0, 0), (0, length))), np.arange(len(batch_sizes))
+    taken, short_batches = np.zeros((2, len(sizes)), int)
+    while (coming := sizes[clients, taken]).any():
+        # Those who are an epoch ahead wait, so that all take the next epoch's full batches at once.
+        is_behind = short_batches == short_batches[coming > 0].min()
+        width = int(coming[is_behind].max())
+        ahead = np.arange(length if width == full else 1)
+        is_taken = np.cumprod(sizes[clients[:, None], taken[:, None] + ahead] == width, axis=1)
+        yield Segment(width, taken, (width * is_taken).astype(np.int32))
+        taken = taken + is_taken.sum(axis=1)
+        short_batches = short_batches + is_taken[:, 0] * (width < full)
+
+
+def row_positions(sizes: np.ndarray, width: int) -> np.ndarray:
+    """Where each place of each batch finds its row, among the real rows back to back.
+
+    A short batch repeats its last row, and an empty one borrows a row.
+
+    >>> row_positions(np.array([[2, 1], [1, 0]]), width=2).tolist()
+    [[[0, 1], [2, 2]], [[3, 3], [3, 3]]]
+    """
+    ends = np.cumsum(sizes).reshape(sizes.shape)[..., None]
+    positions = np.minimum(ends - sizes[..., None] + np.arange(width), ends - 1)
+    return np.maximum(positions, 0).astype(np.int32)

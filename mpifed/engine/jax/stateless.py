@@ -1,0 +1,184 @@
+"""A Keras model and its optimiser as pure functions of one client's state."""
+
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import keras
+import numpy as np
+from keras.src.random import seed_generator
+
+from mpifed.core.layout import Layout
+from mpifed.core.protocols import Batch
+from mpifed.engine.config import TrainerConfig
+from mpifed.engine.jax.kernels import for_lanes
+from mpifed.engine.keras.objective import Objective
+from mpifed.engine.keras.optimizers import is_plain_sgd
+from mpifed.engine.keras.padding import can_pad
+
+Arrays = list[jax.Array]
+
+_tracing = threading.RLock()  # tracing replaces some of Keras' functions for all threads
+
+
+class ClientState(NamedTuple):
+    trainable: Arrays
+    statistics: Arrays
+    integers: Arrays  # the model's integer weights, which every client starts afresh
+    optimizer: Arrays
+    seeds: Arrays
+    scores: jax.Array  # examples, summed loss, correct
+
+
+class StatelessModel:
+    """Every method here is traced. The frozen weights are arguments, so no program holds a copy."""
+
+    def __init__(
+        self, objective: Objective, optimizer: Any, layout: Layout, config: TrainerConfig
+    ) -> None:
+        self._objective, self._optimizer, self._layout = objective, optimizer, layout
+        self._rule, self.can_pad = config.rule, can_pad(objective)
+        self._precision = "float32" if config.precision == "float32" else "default"
+        self._shortcuts = config.shortcuts
+        weights = objective.model.weights
+        self._trainable, self._statistics, frozen = (
+            [weights[index] for index in layout.indices(kind)]
+            for kind in ("trainable", "statistic", "frozen")
+        )
+        self.frozen = [weight for weight in frozen if "float" in weight.dtype]
+        self._integers = [weight for weight in frozen if "float" not in weight.dtype]
+        self._unseeded = keras.random.SeedGenerator(0)  # for layers that hold no generator
+        own = [v for v in objective.model.variables if v.name == "seed_generator_state"]
+        self._seeds = [self._unseeded.state, *own]
+        self._is_plain_sgd = is_plain_sgd(optimizer, self._trainable)
+        if not self._is_plain_sgd:
+            optimizer.build(self._trainable)
+        self._slots = [] if self._is_plain_sgd else optimizer.variables
+
+    def fresh_optimizer_state(self) -> Arrays:
+        return [variable.value for variable in (*self._integers, *self._slots)]
+
+    def begin(self, flat: jax.Array, optimizer_state: Arrays, seed: jax.Array) -> ClientState:
+        """Each generator gets a stream of its own. Its second word counts its draws."""
+        variables, cut = [*self._trainable, *self._statistics], len(self._trainable)
+        tensors = [t.astype(v.dtype) for t, v in zip(self.unflatten(flat), variables, strict=True)]
+        seeds = [jnp.array([seed + i, 0]).astype(own.dtype) for i, own in enumerate(self._seeds)]
+        integers, slots = np.s_[: len(self._integers), len(self._integers) :]
+        own = list(optimizer_state[integers]), list(optimizer_state[slots])
+        return ClientState(tensors[:cut], tensors[cut:], *own, seeds, jnp.zeros(3))
+
+    def step(
+        self,
+        state: ClientState,
+        frozen: Arrays,
+        batch: Batch,
+        rows: jax.Array | None,
+        lr: jax.Array,
+        terms: Mapping[str, Any],
+        sign: jax.Array | float = 1.0,
+        training: bool = True,
+    ) -> ClientState:
+        """Descend on `sign` times the loss of the batch's first `rows`, corrected by `terms`."""
+        with keras.StatelessScope(list(zip(self._slots, state.optimizer, strict=True))):
+            scale = self._optimizer.scale_loss(1.0)  # the optimiser divides by it again
+        looks: list[ClientState] = []  # the state after each call of `gradient_at`
+
+        def gradient_at(point: Sequence[jax.Array]) -> Arrays:
+            before = state._replace(seeds=looks[-1].seeds) if looks else state
+            arguments = before, frozen, batch, rows, sign * scale, training
+            gradients, after = jax.grad(self._loss, has_aux=True)(list(point), *arguments)
+            looks.append(after)
+            return [gradient / scale for gradient in gradients]
+
+        with jax.default_matmul_precision(self._precision):
+            weights = tuple(state.trainable)
+            gradients = self._rule(weights, gradient_at) if self._rule else gradient_at(weights)
+            scaled = [scale * g for g in _corrected(gradients, state.trainable, terms)]
+            trainable, slots = self._apply(scaled, state, lr)
+        return looks[0]._replace(trainable=trainable, optimizer=slots, seeds=looks[-1].seeds)
+
+    def test(
+        self, flat: jax.Array, fresh: Arrays, frozen: Arrays, batch: Batch, rows: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """The scores of the batch's first `rows`, and the predictions for all."""
+        state, real = self.begin(flat, fresh, jnp.int32(0)), self._real(batch, rows)
+        with self._holding(state, frozen, real), jax.default_matmul_precision(self._precision):
+            measured = self._objective.measure(*batch, training=False, real=real)
+            return measured.scores, self._objective.outputs[0].predictions(measured.first_output)
+
+    def residuals(self, state: ClientState, frozen: Arrays, batch: Batch) -> Any:
+        """What the backward pass keeps of the forward pass."""
+        arguments = state, frozen, batch, None, 1.0, True
+        return jax.vjp(lambda weights: self._loss(weights, *arguments)[0], state.trainable)[1]
+
+    def unflatten(self, flat: jax.Array) -> Arrays:
+        """The tensors of the whole buffer, or of its trainable part."""
+        places = [(i, own) for i, own in self._layout.slices.items() if own.stop <= len(flat)]
+        return [flat[own].reshape(self._layout.tensors[index].shape) for index, own in places]
+
+    def _loss(
+        self,
+        trainable: Arrays,
+        state: ClientState,
+        frozen: Arrays,
+        batch: Batch,
+        rows: jax.Array | None,
+        factor: Any,
+        training: bool,
+    ) -> tuple[jax.Array, ClientState]:
+        real = self._real(batch, rows)
+        with self._holding(state._replace(trainable=trainable), frozen, real) as scope:
+            measured = self._objective.measure(*batch, training=training, real=real)
+        statistics, integers, seeds = (
+            [scope.get_current_value(variable) for variable in variables]
+            for variables in (self._statistics, self._integers, self._seeds)
+        )
+        scores = state.scores + measured.scores
+        after = state._replace(statistics=statistics, integers=integers, seeds=seeds, scores=scores)
+        return factor * jnp.sum(measured.loss), after
+
+    def _apply(self, gradients: Arrays, state: ClientState, lr: jax.Array) -> tuple[Arrays, Arrays]:
+        if self._is_plain_sgd:
+            return [w - lr * g for w, g in zip(state.trainable, gradients, strict=True)], []
+        rate = getattr(self._optimizer, "inner_optimizer", self._optimizer)._learning_rate
+        pairs = zip(self._slots, state.optimizer, strict=True)
+        slots = [lr if variable is rate else value for variable, value in pairs]
+        trainable, slots = self._optimizer.stateless_apply(slots, gradients, state.trainable)
+        return list(trainable), list(slots)
+
+    def _real(self, batch: Batch, rows: jax.Array | None) -> jax.Array | None:
+        if rows is None or not self.can_pad:
+            return None
+        return (jnp.arange(len(jax.tree.leaves(batch)[0])) < rows).astype(jnp.float32)
+
+    @contextmanager
+    def _holding(self, state: ClientState, frozen: Arrays, real: jax.Array | None) -> Iterator[Any]:
+        """A scope in which the model's variables have these values."""
+        variables = [*self._trainable, *self._statistics, *self._integers, *self._seeds]
+        values = [*state.trainable, *state.statistics, *state.integers, *state.seeds]
+        mapping = list(zip([*variables, *self.frozen], [*values, *frozen], strict=True))
+        with (
+            _tracing,
+            for_lanes(real, self._shortcuts),
+            mock.patch.object(seed_generator, "global_seed_generator", lambda: self._unseeded),
+            keras.StatelessScope(mapping, collect_losses=True) as scope,
+        ):
+            yield scope
+
+
+def flatten(tensors: Sequence[jax.Array]) -> jax.Array:
+    return jnp.concatenate([tensor.astype(jnp.float32).reshape(-1) for tensor in tensors])
+
+
+def _corrected(gradients: Sequence[jax.Array], weights: Arrays, terms: Mapping[str, Any]) -> Arrays:
+    corrected = list(gradients)
+    for index, weight in enumerate(weights):
+        if "anchor" in terms:
+            corrected[index] += terms["mu"] * (weight - terms["anchor"][index])
+        if "offset" in terms:
+            corrected[index] += terms["offset"][index]
+    return corrected

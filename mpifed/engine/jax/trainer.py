@@ -1,0 +1,251 @@
+"""The Trainer on JAX: a batch of clients in lanes, by the same code on cores and on a GPU."""
+
+import math
+import threading
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
+from typing import Any
+
+import jax
+import keras
+import numpy as np
+
+from mpifed.core.errors import InputError
+from mpifed.core.layout import Weights
+from mpifed.core.protocols import Batch, Rows, Scores
+from mpifed.core.trainer import (
+    ClientBatch,
+    GradientCorrection,
+    OptimizerState,
+    Stepped,
+    Tested,
+    Trained,
+    Wanted,
+)
+from mpifed.core.user_code import blame
+from mpifed.engine.config import TrainerConfig
+from mpifed.engine.jax import segments, startup
+from mpifed.engine.jax.device_data import DeviceData
+from mpifed.engine.jax.errors import explaining_memory
+from mpifed.engine.jax.lanes import default_lanes, lane_bytes
+from mpifed.engine.jax.programs import Programs
+from mpifed.engine.jax.stateless import Arrays, ClientState, StatelessModel
+from mpifed.engine.keras import models
+from mpifed.engine.keras.trainer import KerasTrainer
+
+_MOST_STEPS = 64  # in one call
+_UNEQUAL_STEPS = 8  # in one call, where clients differ: the last call may idle for the rest
+_MOST_SEGMENT_BYTES = 256 << 20
+_MOST_RESIDENT_BYTES = 8 << 30  # a set passes through the host's memory on its way
+
+
+def create(config: TrainerConfig) -> "JaxTrainer":
+    if config.program_cache:
+        startup.keep_programs_in(config.program_cache)
+    return JaxTrainer(config)
+
+
+class JaxTrainer(KerasTrainer):
+    def __init__(self, config: TrainerConfig) -> None:
+        self._device = startup.own_device(config.device)
+        super().__init__(config, startup.compute_capability(config.device))
+        if any(getattr(own, "stateful", False) for own in models.all_layers(self.objective.model)):
+            raise InputError(f"{config.model} has a stateful layer, which JAX cannot train here.")
+        memory = (self._device.memory_stats() or {}).get("bytes_limit", 0)  # none on cores
+        budget = min(memory // 4 // config.device.sharers, _MOST_RESIDENT_BYTES)
+        self._data = DeviceData(self._device, budget)
+        self.lanes = self.clients_at_once = config.lanes or self._default_lanes(memory)
+        # Two calls at once would take twice a GPU's memory, and be no faster.
+        self._turn = threading.Lock() if config.on_gpu else nullcontext()
+        self._tracing = threading.Lock()
+        self._on_device: tuple[np.ndarray | None, Any] = (None, None)
+
+    def describe(self) -> str:
+        return f"JAX {jax.__version__}"
+
+    def load(self, weights: Weights, traces: bool = True) -> None:
+        with self._building(0):
+            models.set_weights(self.objective.model, weights.arrays())
+        super().load(weights, traces)
+
+    def trace(self) -> None:
+        with self._tracing, self._building(0):
+            if hasattr(self, "_programs"):
+                return
+            programs = Programs(self._model, self.config, self.lanes)
+            self._fresh = self._put(self._model.fresh_optimizer_state())
+            self._frozen = self._put([weight.value for weight in self._model.frozen])
+            with blame(f"compiling the model {self.config.model}"):
+                programs.trace(self._loaded.flat, self._fresh, self._frozen, self._full_batch())
+            self._programs = programs
+
+    def train(self, clients: ClientBatch, wanted: Wanted) -> Trained:
+        total, metrics, updates, optimizer_states = None, [], {}, []
+        with self._computing():
+            for first in range(0, len(clients), self.lanes):
+                part = clients[first : first + self.lanes]
+                start = self._weights(part.start)
+                states = self._run(part, start)
+                if seen := [k for k in range(len(part)) if first + k in wanted.updates]:
+                    table, own = self._programs.updates(states, start)
+                    updates |= {first + k: np.asarray(table)[k] for k in seen}
+                if wanted.total:
+                    shares = np.zeros(self.lanes, np.float32)
+                    shares[: len(part)] = part.shares
+                    clip = np.float32(part.clip)
+                    total, own = self._programs.add_up(states, start, total, shares, clip)
+                metrics.append(own)
+                if part.optimizer_states:
+                    kept = jax.device_get([*states.integers, *states.optimizer])
+                    optimizer_states += [[array[k] for array in kept] for k in range(len(part))]
+            total, metrics = jax.device_get((total, metrics))
+        scores, squares = np.split(np.concatenate(metrics)[: len(clients)], [3], axis=1)
+        return Trained(scores.astype(float), squares, total, updates, optimizer_states)
+
+    def step(
+        self,
+        flat: np.ndarray,
+        batch: Batch,
+        lr: float,
+        optimizer_state: OptimizerState,
+        seed: int | None,
+        correction: GradientCorrection,
+        ascend: bool,
+    ) -> Stepped:
+        numbers = np.int32(seed or 0), np.float32(lr), np.float32(-1 if ascend else 1)
+        terms = {name: np.asarray(term, np.float32) for name, term in correction.terms.items()}
+        with self._computing():
+            before = list(optimizer_state or self._fresh)
+            after, state, scores = self._programs.single_step(
+                flat, before, self._frozen, batch, numbers, terms, training=seed is not None
+            )
+            return Stepped(np.asarray(after), state, Scores(*scores.tolist()).loss)
+
+    def evaluate(
+        self, weights: Sequence[np.ndarray], pieces: Sequence[Rows], predicts: bool
+    ) -> list[Tested]:
+        tested: dict[int, Tested] = {}
+        sizes, calls = np.array([len(piece.indices) for piece in pieces]), defaultdict(list)
+        with self._computing():
+            for index, size in enumerate(sizes.tolist()):
+                calls[0 if self._model.can_pad else size].append(index)
+            for own in calls.values():
+                parts = [weights[i] for i in own], [pieces[i] for i in own], sizes[own]
+                tested.update(zip(own, self._test(*parts, predicts), strict=True))
+        return [tested[index] for index in range(len(pieces))]
+
+    def _run(self, clients: ClientBatch, start: jax.Array) -> ClientState:
+        """The lanes' states after all their steps. A lane without a client takes no step."""
+        idle = self.lanes - len(clients)
+        terms = {
+            name: self._filled(np.broadcast_to(np.float32(term), len(clients)))
+            if name == "mu"
+            else self._weights(term, is_reused=False)
+            for name, term in clients.correction.terms.items()
+        }
+        seeds, kept = self._filled(clients.seeds), self._stacked(clients.optimizer_states)
+        states, terms = self._programs.begin(start, self._fresh, kept, seeds, terms)
+        cut = segments.padded_segments if self._model.can_pad else segments.exact_segments
+        running: list[jax.Array] = []
+        for width, firsts, sizes in cut(clients.batch_sizes, self.config.batch_size, self._length):
+            counts, sizes = np.count_nonzero(sizes, axis=1), np.pad(sizes, ((0, idle), (0, 0)))
+            own = zip(clients.data, firsts.tolist(), (firsts + counts).tolist(), strict=True)
+            spans = [(data, first, stop) for data, first, stop in own if stop > first]
+            batches = self._data.for_training(spans, segments.row_positions(sizes, width))
+            inputs = self._frozen, batches, sizes, np.float32(clients.lr), terms
+            states, done = self._programs.advance(states, *inputs)
+            # The host reads the next segment while the device works, but never gets further ahead.
+            running = [*jax.block_until_ready(running[:-1]), *running[-1:], done][-2:]
+        return states
+
+    def _test(
+        self, weights: list[np.ndarray], pieces: list[Rows], sizes: np.ndarray, predicts: bool
+    ) -> list[Tested]:
+        lanes, width = len(pieces), int(sizes.max())
+        if not isinstance(pieces[0].numbers, slice):  # clients' own rows, which come in all sizes
+            lanes = segments.padded_width(lanes, self.lanes)
+            width = segments.padded_width(max(width, 16), 1 << 30) if self._model.can_pad else width
+        rows = np.pad(sizes, (0, lanes - len(sizes))).astype(np.int32)
+        if all(own is weights[0] for own in weights):
+            flat = self._weights(weights[0])
+        else:
+            flat = np.stack(weights + weights[:1] * (lanes - len(weights)))
+        batches = self._data.for_testing(pieces, segments.row_positions(rows, width))
+        scores, predicted = self._programs.test(flat, self._fresh, self._frozen, batches, rows)
+        scores, predicted = jax.device_get((scores, predicted if predicts else None))
+        return [
+            Tested(Scores(*scores[k].tolist()), predicted[k, :size] if predicts else None)
+            for k, size in enumerate(sizes.tolist())
+        ]
+
+    @cached_property
+    def _model(self) -> StatelessModel:
+        optimizer = self.make_optimizer(self.objective.model)
+        return StatelessModel(self.objective, optimizer, self.layout, self.config)
+
+    @cached_property
+    def _length(self) -> int:
+        """The steps of a segment. A loop of fixed length never asks the host whether to go on."""
+        step_bytes = sum(
+            own.size * own.dtype.itemsize for own in jax.tree.leaves(self._full_batch())
+        )
+        most = max(1, min(_MOST_STEPS, _MOST_SEGMENT_BYTES // (self.lanes * step_bytes)))
+        fewest, steps = self.config.steps
+        most = most if fewest == steps else min(most, _UNEQUAL_STEPS)
+        return math.ceil(steps / math.ceil(steps / most))
+
+    def _default_lanes(self, memory: int) -> int:
+        if not self.config.on_gpu:
+            return 1
+        with self._building(0), blame(f"compiling the model {self.config.model}"):
+            needed = lane_bytes(self._model, self.layout.size, self._full_batch())
+        return default_lanes(self.config.cohort, needed, memory)
+
+    def _full_batch(self) -> Batch:
+        """The shapes and types of one."""
+
+        def form(array: np.ndarray) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct((self.config.batch_size, *array.shape[1:]), array.dtype)
+
+        return jax.tree.map(form, self.config.problem.sample)
+
+    def _weights(self, vectors: np.ndarray, is_reused: bool = True) -> jax.Array:
+        """A vector, or a row for each lane, on the device. The latest vector is kept there."""
+        if vectors.ndim == 2 or not is_reused:
+            return self._put(self._filled(vectors) if vectors.ndim == 2 else vectors)
+        known, on_device = self._on_device
+        if known is not vectors:
+            self._on_device = vectors, (on_device := self._put(vectors))
+        return on_device
+
+    def _stacked(self, states: Sequence[OptimizerState] | None) -> Arrays | None:
+        if not states:
+            return None
+        fresh = jax.device_get(self._fresh) if not all(states) else ()
+        by_variable = zip(*(own or fresh for own in states), strict=True)
+        return self._put([self._filled(np.stack(values)) for values in by_variable])
+
+    def _filled(self, rows: np.ndarray) -> np.ndarray:
+        """With a row for each lane."""
+        if len(rows) == self.lanes:
+            return rows
+        return np.concatenate([rows, np.repeat(rows[:1], self.lanes - len(rows), axis=0)])
+
+    def _put(self, arrays: Any) -> Any:
+        return jax.device_put(arrays, self._device)
+
+    @contextmanager
+    def _computing(self) -> Iterator[None]:
+        self.trace()
+        with self._turn, self._building(0), explaining_memory(self.lanes):
+            yield
+
+    def _building(self, index: int) -> AbstractContextManager[Any]:
+        return jax.default_device(self._device)
+
+    def _placed(self, model: keras.Model) -> keras.Model:
+        for variable in model.variables:
+            variable.assign(self._put(variable.value))
+        return model

@@ -1,0 +1,85 @@
+"""From settings to a rank's trainer: its back end, its precision and its lanes."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mpifed import engine
+from mpifed.cluster.placement import Place
+from mpifed.core.errors import InputError
+from mpifed.core.settings import Settings
+from mpifed.core.trainer import Trainer
+from mpifed.data import batches, cache
+from mpifed.data.federation import Federation
+from mpifed.engine import backends
+from mpifed.engine.config import Device, TrainerConfig
+from mpifed.engine.tensorflow_calls import refusing_tensorflow
+from mpifed.methods.algorithms import Algorithm
+from mpifed.runtime.common.scheduling import cohort_size
+from mpifed.runtime.setup.initial_weights import own_weights_file
+
+
+def resolve_engine(requested: Settings, places: Sequence[Place]) -> dict[str, Any]:
+    """The back end, the precision and the lanes, as far as they are known without a model."""
+    on_gpu = any(place.gpu is not None for place in places)
+    is_built_in = not requested.model or requested.model.is_built_in
+    # A function of the user's may call TensorFlow, so only a built-in model goes to JAX unasked.
+    suits_jax = on_gpu and is_built_in and backends.jax_has_gpu_plugin()
+    backend = backends.choose(requested.backend, suits_jax or (requested.lanes or 1) > 1)
+    if backend != "jax" and (requested.lanes or 1) > 1:
+        raise InputError("TensorFlow trains one client at a time, so --lanes needs --backend jax.")
+    has_one_lane = backend != "jax" or not on_gpu or requested.clients == "workers"
+    by_device = "tf32" if on_gpu else "float32"
+    return {
+        "backend": backend,
+        "lanes": requested.lanes or (1 if has_one_lane else None),
+        "precision": by_device if requested.precision == "auto" else requested.precision,
+    }
+
+
+def device_of(place: Place, settings: Settings) -> Device:
+    return Device(place.gpu, place.gpu_index, place.sharers, place.threads, settings.op_threads)
+
+
+def make_trainer(
+    settings: Settings, algorithm: Algorithm, data: Federation, place: Place, workers: int
+) -> Trainer | None:
+    """`settings` have been through `resolve_engine`."""
+    if not place.threads:
+        return None
+    assert settings.model is not None and settings.precision != "auto"
+    for_keras = None if settings.resume or own_weights_file(settings) else settings.init_weights
+    cohort, sizes = cohort_size(settings, data.sizes), data.sizes[data.sizes > 0]
+    steps = batches.step_counts(settings, sizes)
+    config = TrainerConfig(
+        model=settings.model,
+        optimizer=settings.optimizer,
+        problem=data.problem,
+        batch_size=int(batches.batch_sizes(settings, sizes).max()),
+        seed=settings.seed,
+        lr=settings.lr,
+        backend=settings.backend,
+        device=device_of(place, settings),
+        rule=algorithm.gradient,
+        weights_file=Path(for_keras) if for_keras else None,
+        replicas=min(place.threads, math.ceil(cohort / workers)),
+        lanes=settings.lanes,
+        cohort=_usual_group(settings, cohort, len(sizes)),
+        steps=(int(np.min(steps)), int(np.max(steps))),
+        precision=settings.precision,
+        deterministic=settings.deterministic,
+        shortcuts=settings.shortcuts,
+        program_cache=cache.root() / "programs",
+    )
+    with refusing_tensorflow(settings.backend):
+        return engine.create(config)
+
+
+def _usual_group(settings: Settings, cohort: int, population: int) -> int:
+    """The most clients that usually start from one model. Chance adds two deviations at most."""
+    mean = cohort / settings.edges
+    varies = settings.sampler.name == "poisson" or settings.edges > 1
+    return math.ceil(min(mean + 2 * math.sqrt(mean) * varies, population / settings.edges))

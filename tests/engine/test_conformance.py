@@ -1,0 +1,149 @@
+"""What every trainer must do, against the NumPy reference."""
+
+import functools
+
+import numpy as np
+import pytest
+import reference
+from support import BACKEND
+from toy import LABELS, LR, X, clients, rows, trainer
+
+from mpifed.core.protocols import Batch
+from mpifed.core.trainer import GradientCorrection, Wanted
+from mpifed.engine.keras.optimizers import OPTIMIZERS
+
+pytestmark = pytest.mark.backends
+
+Y = LABELS["classification"]
+# Unequal clients with short last batches; one is longer than any compiled loop.
+SHARDS = [(0, 7), (7, 34), (34, 54), (54, 58), (60, 305)]
+EVERY = range(len(SHARDS))
+ENGINES = {
+    "tensorflow": {
+        "dense": ("nothing", {}),
+        "graph": ("nothing", {"shortcuts": False}),
+        "batchnorm": ("batchnorm", {}),
+        "own layer": ("centring", {}),
+    },
+    "jax": {
+        "one lane": ("nothing", {"shortcuts": False}),
+        "lanes": ("nothing", {"lanes": 3}),
+        "batchnorm in lanes": ("batchnorm", {"lanes": 5}),
+        "own layer in lanes": ("centring", {"lanes": 3}),
+    },
+}[BACKEND]
+close = functools.partial(np.testing.assert_allclose, atol=2e-5, rtol=2e-5)
+
+
+@pytest.fixture(scope="module", params=ENGINES.values(), ids=ENGINES)
+def engine(request, keras):
+    middle, options = request.param
+    made = trainer(reference.builder(middle), **options)
+    yield made, made.weights().flat, functools.partial(expected, middle), middle
+    made.close()
+
+
+def expected(middle, k, start, **terms):
+    own = slice(*SHARDS[k])
+    return reference.train(middle, start, X[own], Y[own], LR, **terms)
+
+
+def test_the_sum_the_updates_and_the_metrics(engine):
+    made, start, expect, _ = engine
+    batch = clients(SHARDS, start)
+    trained = made.train(batch, Wanted(updates=[1, 4]))
+    updates, scores, _ = map(np.array, zip(*(expect(k, start) for k in EVERY), strict=True))
+    close(trained.total, batch.shares @ updates)
+    close(trained.scores, scores)
+    close(trained.squares.sum(axis=1), np.square(updates).sum(axis=1), rtol=1e-4)
+    assert sorted(trained.updates) == [1, 4]
+    close([trained.updates[1], trained.updates[4]], updates[[1, 4]])
+    assert made.train(batch, Wanted()).total.tobytes() == trained.total.tobytes()
+
+
+def test_each_client_may_have_its_own_start_and_correction(engine):
+    made, start, expect, _ = engine
+    rng = np.random.default_rng(0)
+    starts = start + rng.uniform(0, 0.2, (5, len(start))).astype(np.float32)
+    anchors, offsets = rng.normal(0, 0.1, (2, 5, 43)).astype(np.float32)
+    mus = np.array([0.1, 0.5, 0.5, 0.2, 0.3])
+    batch = clients(SHARDS, starts, correction=GradientCorrection(anchors, mus, offsets))
+    updates = [expect(k, starts[k], anchor=anchors[k], mu=mus[k], offset=offsets[k]) for k in EVERY]
+    trained = made.train(batch, Wanted(total=False, updates=EVERY))
+    close([trained.updates[k] for k in EVERY], [update for update, *_ in updates])
+    close(made.train(batch, Wanted()).total, batch.shares @ [update for update, *_ in updates])
+
+
+def test_the_sum_is_of_clipped_updates(engine):
+    made, start, expect, _ = engine
+    updates = np.array([expect(k, start)[0] for k in EVERY])
+    norms = np.linalg.norm(updates, axis=1)
+    batch = clients(SHARDS, start, clip=float(np.median(norms)))
+    trained = made.train(batch, Wanted(updates=[4]))
+    close(trained.total, batch.shares * np.minimum(1, batch.clip / norms) @ updates)
+    close(trained.updates[4], updates[4])
+
+
+def test_a_client_that_diverges_adds_nothing_and_spoils_no_other(engine):
+    made, start, expect, _ = engine
+    x = X.copy()
+    x[0], x[33] = np.nan, np.nan
+    batch = clients(SHARDS, start, x=x)
+    trained = made.train(batch, Wanted())
+    assert [own.diverged for own in trained.results(made.weights().layout)] == [1, 1, 0, 0, 0]
+    close(trained.total, sum(batch.shares[k] * expect(k, start)[0] for k in (2, 3, 4)))
+
+
+def test_pieces_are_tested_with_their_own_weights(engine):
+    made, start, _, middle = engine
+    for weights in [start] * 3, [start, start + 0.1, start + 0.2]:
+        pieces = [rows(np.arange(*shard)) for shard in [(0, 7), (7, 34), (40, 47)]]
+        tested = made.evaluate(weights, pieces, predicts=True)
+        for flat, piece, (scores, predictions) in zip(weights, pieces, tested, strict=True):
+            probabilities = reference.forward(middle, flat, X[piece.numbers], training=False)[1]
+            close(predictions, probabilities)
+            close(scores, reference.scores(probabilities, Y[piece.numbers]))
+
+
+def test_a_single_step_descends_or_ascends(engine):
+    made, start, expect, _ = engine
+    batch, (update, scores, _) = Batch(X[:7], Y[:7]), expect(0, start)
+    for sign in (1, -1):
+        stepped = made.step(start, batch, LR, (), 0, GradientCorrection(), ascend=sign < 0)
+        close((stepped.weights - start)[:43], sign * update[:43])
+        assert stepped.loss == pytest.approx(scores[1] / 7, rel=1e-5)
+
+
+def test_an_optimisers_state_goes_on_and_idle_steps_leave_it_alone(keras):
+    middle, options = list(ENGINES.values())[2]
+    made = trainer(reference.builder(middle), optimizer="sgd:momentum=0.9", **options)
+    start, wanted = made.weights().flat, Wanted(total=False, updates=EVERY)
+    states = made.train(clients(SHARDS, start, optimizer_states=[[]] * 5), wanted).optimizer_states
+    assert [int(own[0]) for own in states] == [1, 3, 2, 1, 25]  # the optimiser's count of steps
+    again = made.train(clients(SHARDS, start, optimizer_states=[[], *states[1:]]), wanted)
+    for k in EVERY:
+        velocity = expected(middle, k, start, momentum=0.9)[2] if k else 0
+        close(again.updates[k], expected(middle, k, start, momentum=0.9, velocity=velocity)[0])
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS.entries)
+def test_every_optimiser_takes_the_steps_that_keras_takes(keras, name):
+    options = list(ENGINES.values())[1][1]
+    made = trainer(reference.builder("nothing"), optimizer=name, **options)
+    start = made.weights().flat
+    trained = made.train(clients(SHARDS[:2], start), Wanted(total=False, updates=[0, 1]))
+    for k, shard in enumerate(SHARDS[:2]):
+        tensors = [
+            keras.Variable(array, name=tensor.name.rpartition("/")[2])
+            for array, tensor in zip(
+                made.weights().arrays(), made.weights().layout.tensors, strict=True
+            )
+        ]
+        optimizer, flat = OPTIMIZERS.entries[name](learning_rate=LR), start
+        for first in range(*shard, 10):
+            own = slice(first, min(first + 10, shard[1]))
+            gradient = -reference.train("nothing", flat, X[own], Y[own], lr=1)[0].astype("f4")
+            parts = made.weights().layout.unflatten(gradient).values()
+            optimizer.apply(list(map(keras.ops.convert_to_tensor, parts)), tensors)
+            flat = np.concatenate([tensor.numpy() for tensor in tensors], axis=None)
+        close(trained.updates[k], flat - start, atol=2e-3 if name == "muon" else 1e-4)
