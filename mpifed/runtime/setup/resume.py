@@ -1,4 +1,4 @@
-"""Going on with a stored run: taking over its settings, and refusing whatever has changed."""
+"""Resuming a stored run: taking over its settings, and refusing whatever has changed."""
 
 import glob
 import hashlib
@@ -13,7 +13,8 @@ from mpifed.core.config import absolute, looks_like_path
 from mpifed.core.errors import InputError
 from mpifed.core.settings import FIELDS, Fields, Settings, flag, parse_values, plain
 from mpifed.core.specs import Spec, Specs
-from mpifed.results import provenance
+from mpifed.results import checkpoints, provenance
+from mpifed.results.checkpoints import Checkpoint
 from mpifed.results.folder import MANIFEST, read_manifest
 
 # These fit one machine, and the run may go on on another.
@@ -24,23 +25,30 @@ def settings_for(given: Mapping[str, Any], kind: str) -> Settings:
     """The settings of a new run, or those of the run that `given` resumes."""
     if "resume" not in given:
         return Settings(**given)
+    values = resumed_values(given, kind)
+    settings = Settings(
+        **{k: v for k, v in values.items() if k in given or k not in _NOT_TAKEN_OVER}
+    )
+    return settings.map_specs(partial(copy_if_lost, Path(given["resume"])))
+
+
+def resumed_values(given: Mapping[str, Any], kind: str, fields: Fields = FIELDS) -> dict[str, Any]:
+    """The settings of the run that `given` resumes, with the changes that a resume may make."""
     folder = Path(given["resume"])
     manifest = read_manifest(folder)
     if (maker := manifest["kind"]) != kind:
         raise InputError(f"{folder} was made by `mpifed {maker}`, so only that can go on with it.")
-    stored = parse_values(manifest["settings"])
+    stored = parse_values(manifest["settings"], fields)
     for key, value in given.items():
-        if was := _change(key, value, manifest):
+        if was := _change(key, value, manifest, fields):
+            how = " with --init-weights to go on under other settings" * ("init_weights" in fields)
             raise InputError(
                 f"{folder} was run with {was}, and a resume cannot change that to {plain(value)}. "
-                "Start a new run with --init-weights to go on under other settings."
+                f"Start a new run{how}."
             )
-        if FIELDS[key].metadata["free"] or _may_be_same(value, stored.get(key)):
+        if fields[key].metadata["free"] or _may_be_same(value, stored.get(key)):
             stored[key] = value
-    settings = Settings(
-        **{k: v for k, v in stored.items() if k in given or k not in _NOT_TAKEN_OVER}
-    )
-    return settings.map_specs(partial(copy_if_lost, folder))
+    return stored
 
 
 def copy_if_lost(folder: Path, key: str, spec: Spec) -> Spec:
@@ -60,8 +68,12 @@ def find_own_run(
     settings: Settings, kind: str, command: str, note: Callable[[str], None]
 ) -> str | None:
     """`find_run`, for a command whose settings are those of training."""
-    first_change = partial(_first_change, settings)
-    return find_run(settings.results, settings.name, kind, command, first_change, note)
+
+    def find_change(manifest: Mapping[str, Any]) -> str | None:
+        changes = (_change(key, getattr(settings, key), manifest, FIELDS) for key in FIELDS)
+        return next(filter(None, changes), None)
+
+    return find_run(settings.results, settings.name, kind, command, find_change, note)
 
 
 def find_run(
@@ -69,13 +81,13 @@ def find_run(
     name: str,
     kind: str,
     command: str,
-    first_change: Callable[[Mapping[str, Any]], str | None],
+    find_change: Callable[[Mapping[str, Any]], str | None],
     note: Callable[[str], None],
 ) -> str | None:
     """For --resume auto: the run that this command began before a requeue, finished or not.
 
     Else the newest unfinished run with this name and these settings that no other job waits for.
-    `first_change` gives a setting that a manifest has otherwise, as a flag with the stored value.
+    `find_change` gives a setting that a manifest has otherwise, as a flag with the stored value.
     """
     job = slurm.job_id()
     runs = list(_runs_called(name, Path(absolute(results)), note))
@@ -85,19 +97,27 @@ def find_run(
         if manifest.get("command") == command:
             return str(folder)
     for folder, manifest in own:
-        if manifest["status"] in ("running", "stopped") and (was := first_change(manifest)):
+        if manifest["status"] in ("running", "stopped") and (was := find_change(manifest)):
             raise InputError(f"this job began {folder} with {was}. Put that back to resume it.")
 
     unfinished = [run for run in runs if run[1]["status"] != "finished"]
     for folder, manifest in unfinished:
         is_anothers = manifest.get("job") not in (None, job) and slurm.is_queued(manifest["job"])
-        if not first_change(manifest) and not is_anothers:
+        if not find_change(manifest) and not is_anothers:
             return str(folder)
     for folder, manifest in unfinished[:1]:
-        was = first_change(manifest)
+        was = find_change(manifest)
         why = f"was run with {was}" if was else f"belongs to job {manifest['job']}"
         note(f"{folder} is unfinished, but {why}, so a new run starts.")
     return None
+
+
+def first_change(
+    values: Mapping[str, Any], manifest: Mapping[str, Any], fields: Fields = FIELDS
+) -> str | None:
+    """The first of `values` that the stored run had otherwise, as a flag with the stored value."""
+    changes = (stored_otherwise(key, value, manifest, fields) for key, value in values.items())
+    return next(filter(None, changes), None)
 
 
 def stored_otherwise(
@@ -126,6 +146,14 @@ def check_unchanged(folder: Path, settings: Settings, data_fingerprint: str) -> 
         raise InputError(f"the data set {settings.dataset} has changed since the run began.")
 
 
+def read_checkpoint(folder: Path, rounds: int) -> tuple[Checkpoint, str | None]:
+    """The checkpoint to resume from, and a note if the newest one was damaged."""
+    checkpoint, damage = checkpoints.read(folder)
+    if rounds < (done := checkpoint.rounds_done):
+        raise InputError(f"--rounds is {rounds}, but {folder} has done {done}.")
+    return checkpoint, damage
+
+
 def _runs_called(
     name: str, results: Path, note: Callable[[str], None]
 ) -> Iterator[tuple[Path, dict[str, Any]]]:
@@ -139,18 +167,12 @@ def _runs_called(
             note(f"--resume auto passes over a run: {error}")
 
 
-def _first_change(settings: Settings, manifest: Mapping[str, Any]) -> str | None:
-    """The first setting with a bearing on the weights that the stored run had otherwise."""
-    changes = (_change(key, getattr(settings, key), manifest) for key in FIELDS)
-    return next(filter(None, changes), None)
-
-
-def _change(key: str, value: Any, manifest: Mapping[str, Any]) -> str | None:
+def _change(key: str, value: Any, manifest: Mapping[str, Any], fields: Fields) -> str | None:
     """The stored setting, as a flag, if `value` would change the run."""
-    if FIELDS[key].metadata["free"] or not (was := stored_otherwise(key, value, manifest)):
+    if fields[key].metadata["free"] or not (was := stored_otherwise(key, value, manifest, fields)):
         return None
-    stored = parse_values({key: manifest["settings"].get(key)}).get(key, FIELDS[key].default)
-    return None if _may_be_same(value, stored) else was
+    stored = parse_values({key: manifest["settings"].get(key)}, fields)
+    return None if _may_be_same(value, stored.get(key, fields[key].default)) else was
 
 
 def _is_same(new: Any, old: Any) -> bool:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -47,15 +47,10 @@ class Request:
     def first_change(self, manifest: Mapping[str, Any]) -> str | None:
         """The first setting with a bearing on the utilities that a valuation had otherwise."""
         utility = self.options.utility or default_utility(manifest["data"]["task"])
-        asked, stored = dataclasses.replace(self.options, utility=utility), _options_in(manifest)
-        for key, field in OWN.items():
-            new, old = getattr(asked, field.name), getattr(stored, field.name)
-            if not field.metadata["free"] and _essence(new) != _essence(old):
-                return f"{flag(key)} {old or 'unset'}"
-        changes = (
-            resume.stored_otherwise(key, getattr(self.settings, key), manifest) for key in _BINDING
-        )
-        return next(filter(None, changes), None)
+        asked = dataclasses.replace(self.options, utility=utility)
+        for was, _ in _changed_options(asked, _options_in(manifest)):
+            return was
+        return resume.first_change({k: getattr(self.settings, k) for k in _BINDING}, manifest)
 
     def with_metric(self) -> Settings:
         """The settings, with the utility among their metrics."""
@@ -121,12 +116,10 @@ def _resumed(folder: Path, asked: Options, given: dict[str, Any]) -> Request:
     settings = dataclasses.replace(setup.checked_settings(given, KIND), resume=None)
     _check_same(given, _LENGTH, folder, "and a resume cannot change that")
     was, stored = manifest["value"], _options_in(manifest)
-    for key, field in OWN.items():
-        new, old = getattr(asked, field.name), getattr(stored, field.name)
-        if new and not field.metadata["free"] and _essence(new) != _essence(old):
+    for old, new in _changed_options(asked, stored):
+        if new:
             raise InputError(
-                f"{folder} was run with {flag(key)} {old or 'unset'}, and a resume cannot change "
-                f"that to {new}."
+                f"{folder} was run with {old}, and a resume cannot change that to {new}."
             )
     history = _history(Path(stored.source)) if stored.source else None
     if history and was["source"] != history.identity:
@@ -140,6 +133,14 @@ def _resumed(folder: Path, asked: Options, given: dict[str, Any]) -> Request:
 def _options_in(manifest: Mapping[str, Any]) -> Options:
     was = manifest["value"]
     return Options(method=Spec.parse(was["method"]), utility=was["utility"], source=was["from"])
+
+
+def _changed_options(asked: Options, stored: Options) -> Iterator[tuple[str, Any]]:
+    """Each option that differs, as a flag with the stored value, and the value asked for."""
+    for key, field in OWN.items():
+        new, old = getattr(asked, field.name), getattr(stored, field.name)
+        if not field.metadata["free"] and _essence(new) != _essence(old):
+            yield f"{flag(key)} {old or 'unset'}", new
 
 
 def _essence(value: Any) -> Any:

@@ -10,6 +10,8 @@ from mpifed.core.specs import Spec, split_list
 from mpifed.core.values import Count, NonNegative, Positive, Range, Whole, convert
 from mpifed.studies.fields import as_in_training
 
+KIND = "vertical"
+
 Clients = Annotated[int, Range(1, 100_000)]
 LossName = Literal["ridge", "logistic", "softmax"]
 
@@ -122,6 +124,7 @@ class VerticalSettings:
 
 
 FIELDS = {field.name: field for field in dataclasses.fields(VerticalSettings)}
+BINDING = [key for key, field in FIELDS.items() if not field.metadata["free"]]  # kept by a resume
 FOR_DATA = [
     *(key for key, field in FIELDS.items() if field.metadata["group"] in ("data", "tables")),
     *("partition", "seed", "name"),

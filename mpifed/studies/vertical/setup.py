@@ -5,6 +5,7 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,10 @@ import numpy as np
 
 from mpifed.cluster import resources
 from mpifed.cluster.world import World
-from mpifed.core.config import absolute, map_paths
-from mpifed.core.errors import InputError
+from mpifed.core.config import absolute, looks_like_path, map_paths
+from mpifed.core.errors import InputError, naming
 from mpifed.core.settings import flag
+from mpifed.core.specs import Spec
 from mpifed.core.streams import stream
 from mpifed.data.fingerprints import joined
 from mpifed.data.formats import check_dataset
@@ -26,13 +28,14 @@ from mpifed.data.tables.names import listing
 from mpifed.results import folder as names
 from mpifed.results import lock
 from mpifed.runtime.records.console import Console
-from mpifed.studies.vertical import hosting, layout, resume, step
+from mpifed.runtime.setup import resume
+from mpifed.studies.vertical import hosting, layout, step
 from mpifed.studies.vertical.central import Central
 from mpifed.studies.vertical.layout import Party, Silo
 from mpifed.studies.vertical.matrix import Matrix
 from mpifed.studies.vertical.monitor import Monitor
 from mpifed.studies.vertical.parties import Client, Hub
-from mpifed.studies.vertical.settings import VerticalSettings
+from mpifed.studies.vertical.settings import BINDING, FIELDS, KIND, VerticalSettings
 
 _DEFAULT_EVALUATIONS = 100
 
@@ -60,13 +63,12 @@ class Job:
 def checked_settings(given: Mapping[str, Any]) -> VerticalSettings:
     """The settings, with those of the run to resume. `--resume auto` counts as a new run."""
     named = {key: value for key, value in given.items() if (key, value) != ("resume", "auto")}
-    settings = resume.settings_for(map_paths(named, absolute))
+    named = map_paths(named, absolute)
+    settings = VerticalSettings(**(_resumed_values(named) if named.get("resume") else named))
     checks = {"dataset": check_dataset, "partition": PARTITIONS.check}
     for key, spec in settings.for_data().specs():
-        try:
+        with naming(flag(key)):
             checks.get(key, lambda _: None)(spec)
-        except InputError as error:
-            raise InputError(f"{flag(key)}: {error}") from None
     if settings.clients_per_silo == ():
         raise InputError("--clients-per-silo needs a number, or one for each silo.")
     return settings
@@ -75,10 +77,13 @@ def checked_settings(given: Mapping[str, Any]) -> VerticalSettings:
 def agreed_settings(world: World, given: Mapping[str, Any], console: Console) -> VerticalSettings:
     folder = given.get("resume")
     if folder == "auto":
-        folder = world.from_root(
-            lambda: resume.find_own_run(checked_settings(given), resume.digest(given), console.note)
-        )
+        folder = world.from_root(lambda: _find_own_run(given, console))
     return world.together(lambda: checked_settings({**given, "resume": folder}))
+
+
+def command_digest(given: Mapping[str, Any]) -> str:
+    """A digest that is the same for commands that give the same coefficients, round by round."""
+    return resume.command_digest({key: given[key] for key in BINDING if key in given})
 
 
 def check_data(settings: VerticalSettings) -> None:
@@ -88,7 +93,7 @@ def check_data(settings: VerticalSettings) -> None:
     matrix = Matrix(_open_data(World(), settings)[1], settings.loss, settings.intercept)
     _, fingerprint = _lay_out(matrix, settings, [], Console(speaks=False))
     if settings.resume:
-        resume.stored_state(settings, fingerprint)
+        _stored_state(settings, fingerprint)
 
 
 def prepare(world: World, settings: VerticalSettings, console: Console, stack: ExitStack) -> Job:
@@ -102,7 +107,7 @@ def prepare(world: World, settings: VerticalSettings, console: Console, stack: E
     all_owners: list[np.ndarray] = []
     silos, fingerprint = world.from_root(lambda: _lay_out(matrix, settings, all_owners, console))
     stored = world.together(
-        lambda: resume.stored_state(settings, fingerprint) if folder and world.rank == 0 else None
+        lambda: _stored_state(settings, fingerprint) if folder and world.rank == 0 else None
     )
     start, rounds_done, damage = stored or (np.zeros((matrix.width, matrix.outputs)), 0, None)
     rank_of = hosting.deal(silos, world.size)
@@ -148,6 +153,39 @@ def prepare(world: World, settings: VerticalSettings, console: Console, stack: E
         start if monitor else None,
         world.broadcast(rounds_done),
     )
+
+
+def _resumed_values(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The stored run's settings. Any file is accepted, since the split's fingerprint is checked."""
+    files = {
+        k: v for k, v in given.items() if isinstance(v, Spec) and (v.file or looks_like_path(v))
+    }
+    others = {k: v for k, v in given.items() if k not in files}
+    values, folder = resume.resumed_values(others, KIND, FIELDS) | files, Path(given["resume"])
+    return {
+        k: resume.copy_if_lost(folder, k, v) if isinstance(v, Spec) else v
+        for k, v in values.items()
+    }
+
+
+def _find_own_run(given: Mapping[str, Any], console: Console) -> str | None:
+    new, command = checked_settings(given), command_digest(given)
+    change = partial(resume.first_change, {k: getattr(new, k) for k in BINDING}, fields=FIELDS)
+    return resume.find_run(new.results, new.name, KIND, command, change, console.note)
+
+
+def _stored_state(
+    settings: VerticalSettings, fingerprint: str
+) -> tuple[np.ndarray, int, str | None]:
+    """The coefficients, the rounds done, and a note if the newest checkpoint was damaged."""
+    folder = Path(settings.resume or "")
+    if names.read_manifest(folder)["data"]["fingerprint"] != fingerprint:
+        raise InputError(
+            f"the data set {settings.dataset}, or its split among the parties, has changed since "
+            "the run began."
+        )
+    checkpoint, damage = resume.read_checkpoint(folder, settings.rounds)
+    return checkpoint.weights.arrays()[0], checkpoint.rounds_done, damage
 
 
 def _open_data(world: World, settings: VerticalSettings) -> tuple[Stored, Store]:

@@ -19,7 +19,7 @@ from mpifed.runtime.common.stopwatch import Stopwatch
 from mpifed.runtime.failures import GuardedRank
 from mpifed.runtime.setup.new_folder import new_folder
 from mpifed.studies.time_logs import TimeLogs
-from mpifed.studies.vertical import resume, setup
+from mpifed.studies.vertical import setup
 from mpifed.studies.vertical.descent import Descent, step_of
 from mpifed.studies.vertical.post import Post
 from mpifed.studies.vertical.records import Records
@@ -48,7 +48,7 @@ class VerticalRank(GuardedRank):
         job = setup.prepare(world, requested, self.console, stack)
         self.folder = folder = world.from_root(lambda: self._folder_for(job, stack))
         if world.rank == 0:
-            self._records = Records(job, folder, requested, resume.digest(self.given))
+            self._records = Records(job, folder, requested, setup.command_digest(self.given))
             self._began_after = job.rounds_done
         world.barrier()  # a resume rewinds the logs before any rank adds to them
         watchdog.begin(seconds_of(job.settings.timeout))
