@@ -26,6 +26,7 @@ from mpifed.core.errors import (
 from mpifed.core.settings import Settings, seconds_of
 from mpifed.results import folder as names
 from mpifed.runtime.common.messages import Finish
+from mpifed.runtime.records.base_writer import BaseWriter
 from mpifed.runtime.records.console import Console
 
 _FRUITLESS_RESTARTS = 2  # before a job that gets nothing done in its time is given up
@@ -38,6 +39,7 @@ class GuardedRank:
         self.world, self.given = world, given
         self.console = Console(speaks=world.rank == 0)
         self.folder: Path | None = None
+        self._writer: BaseWriter | None = None  # on rank 0, for a run with rounds
         self.is_command = self._is_requeued = False
 
     def take_part(self, watchdog: Watchdog, stack: ExitStack) -> Finish:
@@ -46,11 +48,17 @@ class GuardedRank:
 
     def save_stopped(self) -> None:
         """On rank 0, from the watchdog's thread: keep what is done, and mark the folder."""
-        self._mark("stopped", None)
+        if self._writer:
+            self._writer.save("stopped")
 
     def save_failed(self, error: str) -> None:
         """Likewise, but also on another rank if rank 0 is gone."""
-        self._mark("failed", error)
+        if self._writer:
+            self._writer.fail(error)
+        elif self.folder:  # rank 0 is gone, or never got to write
+            with suppress(OSError, InputError):
+                marked = names.read_manifest(self.folder) | {"status": "failed", "error": error}
+                names.write_manifest(self.folder, marked)
 
     def whereabouts(self) -> str:
         """How far this rank has come, such as "in round 3"."""
@@ -58,7 +66,7 @@ class GuardedRank:
 
     def has_advanced(self) -> bool:
         """Whether this start of the job has got anything done."""
-        return True
+        return bool(self._writer and self._writer.state.rounds_done > self._writer.began_after)
 
     def how_to_go_on(self) -> str:
         return f"Go on with --resume {shlex.quote(str(self.folder))}"
@@ -115,12 +123,6 @@ class GuardedRank:
         if finish.status == "stopped" or not self.folder:
             raise Stopped(self.folder, "" if self._is_requeued else self.how_to_go_on())
         return self.folder
-
-    def _mark(self, status: str, error: str | None) -> None:
-        if self.folder:
-            with suppress(OSError, InputError):
-                marked = names.read_manifest(self.folder) | {"status": status, "error": error}
-                names.write_manifest(self.folder, marked)
 
     def _interrupt_if_alone(self) -> None:
         """A lone process cannot be aborted, as it may be a notebook, so it breaks off instead."""

@@ -30,11 +30,10 @@ class TrainingRank(GuardedRank):
     """A study that is one training run overrides `kind`, `begin` and `conclude`."""
 
     kind = "train"
+    _writer: RunWriter | None
 
     def __init__(self, world: World, given: Mapping[str, Any]) -> None:
         super().__init__(world, given)
-        self._began_after = 0
-        self._writer: RunWriter | None = None
         self._collectives: Collectives | None = None
         self.on_error: OnError | None = None
 
@@ -48,7 +47,6 @@ class TrainingRank(GuardedRank):
         if world.rank == 0:
             self._writer = RunWriter(job, requested, command_digest(self.given), self.kind)
             self.begin(job, self._writer)
-            self._began_after = job.rounds_done
         world.barrier()  # a resume rewinds the logs before any rank adds to them
         watchdog.begin(seconds_of(job.settings.timeout))
         recorder = Recorder(job.folder, world.rank, job.rounds_done, job.settings.local_baseline)
@@ -72,18 +70,5 @@ class TrainingRank(GuardedRank):
     def conclude(self, job: Job, writer: RunWriter, collectives: Collectives) -> None:
         """On rank 0, after the last round, while the workers still take commands."""
 
-    def save_stopped(self) -> None:
-        if self._writer:
-            self._writer.save("stopped")
-
-    def save_failed(self, error: str) -> None:
-        if self._writer:
-            self._writer.fail(error)
-        else:  # rank 0 is gone, or never got to write
-            super().save_failed(error)
-
     def whereabouts(self) -> str:
         return f"in round {self._collectives.round}" if self._collectives else super().whereabouts()
-
-    def has_advanced(self) -> bool:
-        return bool(self._writer and self._writer.state.rounds_done > self._began_after)

@@ -1,11 +1,9 @@
 """The server's records of a run: run.json, rounds.csv, the scores by client and checkpoints."""
 
-import csv
 import math
 import os
-import threading
 import time
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,10 +14,10 @@ from mpifed.core.layout import Weights
 from mpifed.core.protocols import ClientScore
 from mpifed.core.scores import merit
 from mpifed.core.settings import Duration, Settings
-from mpifed.results import checkpoints, provenance, recorder, weight_files
 from mpifed.results import folder as names
-from mpifed.results.files import Table, whole_lines
+from mpifed.results import provenance, weight_files
 from mpifed.runtime.common.job import Job
+from mpifed.runtime.records.base_writer import BaseWriter
 from mpifed.runtime.records.columns import edge_columns, round_columns
 from mpifed.runtime.records.manifest import first_manifest, write_inputs
 from mpifed.runtime.records.throttle import Throttle
@@ -44,15 +42,14 @@ class Outcome:
     edges: dict[int, np.ndarray] = field(default_factory=dict)  # their weights before the merge
 
 
-class RunWriter:
-    """Writes a run's folder. It holds whole rounds only, so the watchdog may save at any time."""
+class RunWriter(BaseWriter):
+    """Writes the folder of a training run."""
+
+    state: ServerState
 
     def __init__(self, job: Job, requested: Settings, command: str, kind: str) -> None:
-        self._job, self._folder = job, job.folder
-        self.state, settings = ServerState.at_start(job), job.settings
+        self._job, settings = job, job.settings
         self.diverged_rounds = 0  # in a row
-        self.manifest: dict[str, Any] = {"kind": kind} | first_manifest(job, requested, command)
-        self._lock = threading.Lock()
         hooks = job.pipelines[0].server_hooks
         own_columns = [*(c for own in hooks for c in own.columns), *job.method.algorithm.columns]
         columns = {
@@ -61,28 +58,22 @@ class RunWriter:
             names.EDGES: edge_columns(settings),
             **{name: listed for own in hooks for name, listed in own.tables.items()},
         }
-        self._tables = {name: Table(job.folder / name, own) for name, own in columns.items()}
-        self._rounds = self._tables[names.ROUNDS]
-        self._saved: tuple[int, str] | None = None  # the round and hash of the checkpoint
-        if job.settings.resume:
-            self.manifest["requested"] = names.read_manifest(job.folder)["requested"]
-            recorder.rewind(job.folder, job.rounds_done)
-        else:
+        manifest = {"kind": kind} | first_manifest(job, requested, command)
+        super().__init__(job.folder, manifest, ServerState.at_start(job), columns)
+        if not settings.resume:
             write_inputs(job)
         (job.folder / names.RESERVE).write_bytes(os.urandom(_RESERVE_BYTES))
         provenance.write_settings(job.folder, job.settings)
-        self._rounds.append([])
         self.last_row: dict[str, Any] = {}
         self._events = _event_file(job.folder) if settings.tensorboard else None
-        for row in self._read_rounds():
+        for row in self.read_rounds():
             self._tally(row)
             self.last_row = row
             self._add_event(row)
 
         every = job.settings.checkpoint_every
         pace = (every.seconds, math.inf) if isinstance(every, Duration) else (60, 0.01)
-        self._checkpoint = Throttle(self._write_checkpoint, *pace)
-        self._update = Throttle(self._write_manifest, 1, share=0.005)
+        self._checkpoint = Throttle(self._save_state, *pace)
         self._save_weights(job.start.flat, job.rounds_done)
         self._checkpoint.do()
 
@@ -109,35 +100,11 @@ class RunWriter:
                 self._checkpoint.do()
             self._update.do_if_due()
 
-    def save(self, status: str, error: str | None = None) -> None:
-        """Checkpoint the last whole round, and mark the run."""
-        with self._lock:
-            self.manifest |= {"status": status, "error": error}
-            self._write_checkpoint()
-
-    def fail(self, error: str) -> None:
-        """Like `save`, but if no checkpoint can be written, run.json tells of the last one."""
-        try:
-            self.save("failed", error)
-        except OSError:
-            (self._folder / names.RESERVE).unlink(missing_ok=True)
-            last = dict(zip(("rounds_done", "weights_sha256"), self._saved or (), strict=False))
-            with suppress(OSError):
-                names.write_manifest(self._folder, self.manifest | last)
-
-    def close(self, status: str, error: str | None, peak_rss_mb: list[float]) -> None:
-        """End the records, once no rank adds to them any more."""
-        for rank, peak in zip(self.manifest["ranks"], peak_rss_mb, strict=True):
-            rank["peak_rss_mb"] = peak
-        self.save(status, error)
-        (self._folder / names.RESERVE).unlink(missing_ok=True)
-        for table in self._tables.values():
-            table.close()
+    def close(self, status: str, error: str | None, peak_rss_mb: Sequence[float]) -> None:
+        super().close(status, error, peak_rss_mb)
         if self._events:
             self._events.close()
             self._events = None
-        if self._job.settings.resume or status == "stopped":
-            recorder.rewind(self._folder, self.state.rounds_done)
 
     def _tally(self, row: dict[str, Any]) -> bool:
         """Count a round into the manifest, and tell whether it is the best so far."""
@@ -162,27 +129,15 @@ class RunWriter:
             weight_files.write_weights(path, replace(self._job.start, flat=flat), number)
 
     def _write_checkpoint(self) -> None:
-        state = self.state
-        if not self._saved or self._saved[0] != state.rounds_done:
-            began = time.perf_counter()
-            for table in self._tables.values():
-                table.sync()  # a checkpoint must not outlive its rows
-            checkpoints.write(self._folder, state.checkpoint(), keep_last=bool(self._saved))
-            state.clients.note_checkpoint()
-            self._saved = (state.rounds_done, state.weights.sha256)
-            self.manifest["checkpoint_seconds"] += time.perf_counter() - began
-        self._update.do()
+        began = time.perf_counter()
+        super()._write_checkpoint()
+        self.state.clients.note_checkpoint()
+        self.manifest["checkpoint_seconds"] += time.perf_counter() - began
 
     def _write_manifest(self) -> None:
-        state = self.state
-        self.manifest |= {"rounds_done": state.rounds_done, "weights_sha256": state.weights.sha256}
-        names.write_manifest(self._folder, self.manifest)
+        super()._write_manifest()
         if self._events:
             self._events.flush()
-
-    def _read_rounds(self) -> list[dict[str, Any]]:
-        rows = csv.DictReader(whole_lines(self._folder / names.ROUNDS))
-        return [{key: float(cell) for key, cell in row.items() if cell} for row in rows]
 
 
 def _event_file(folder: Path) -> "EventFile":

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -53,12 +53,12 @@ class Monitor:
         self._remember(scores["objective"])
         return scores, self._divergence(number, scores["objective"])
 
-    def recall(self, objectives: Mapping[int, float], coefficients: np.ndarray) -> str | None:
-        """Take up a stored run's evaluations, by round, and give the error if it had diverged."""
+    def recall(self, rows: Sequence[Mapping[str, float]], coefficients: np.ndarray) -> str | None:
+        """Replay the evaluations in a stored rounds.csv, and give the error if the run diverged."""
         self._newest.append(coefficients)
-        for number, objective in objectives.items():
-            self._remember(objective)
-            if error := self._divergence(number, objective):
+        for row in (row for row in rows if "objective" in row):
+            self._remember(row["objective"])
+            if error := self._divergence(int(row["round"]), row["objective"]):
                 return error
         return None
 

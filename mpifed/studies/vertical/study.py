@@ -22,7 +22,7 @@ from mpifed.studies.time_logs import TimeLogs
 from mpifed.studies.vertical import setup
 from mpifed.studies.vertical.descent import Descent, step_of
 from mpifed.studies.vertical.post import Post
-from mpifed.studies.vertical.records import Records
+from mpifed.studies.vertical.records import VerticalWriter
 from mpifed.studies.vertical.setup import Job
 
 # What a rank tells the simulator after a round: its hubs' coefficients, and the bytes sent.
@@ -35,11 +35,12 @@ def check(given: Mapping[str, Any], ranks: int) -> None:
 
 
 class VerticalRank(GuardedRank):
+    _writer: VerticalWriter | None
+
     def __init__(self, world: World, given: Mapping[str, Any]) -> None:
         super().__init__(world, given)
-        self._records: Records | None = None
         self._round: int | None = None
-        self._began_after, self._lap_began = 0, 0.0
+        self._lap_began = 0.0
 
     def take_part(self, watchdog: Watchdog, stack: ExitStack) -> Finish:
         world = self.world
@@ -48,8 +49,7 @@ class VerticalRank(GuardedRank):
         job = setup.prepare(world, requested, self.console, stack)
         self.folder = folder = world.from_root(lambda: self._folder_for(job, stack))
         if world.rank == 0:
-            self._records = Records(job, folder, requested, setup.command_digest(self.given))
-            self._began_after = job.rounds_done
+            self._writer = VerticalWriter(job, folder, requested, setup.command_digest(self.given))
         world.barrier()  # a resume rewinds the logs before any rank adds to them
         watchdog.begin(seconds_of(job.settings.timeout))
         with (
@@ -58,28 +58,15 @@ class VerticalRank(GuardedRank):
         ):
             finish = self._run_rounds(job, watchdog, logs, show)
         peaks = world.gather(resources.peak_rss_mb())
-        if self._records:
-            self._records.close(finish.status, finish.error, peaks)
+        if self._writer:
+            self._writer.close(finish.status, finish.error, peaks)
             if finish.status == "finished":
-                self._summarise(job, self._records)
+                self._summarise(job, self._writer)
         world.barrier()  # the folder is complete when any rank returns
         return finish
 
-    def save_stopped(self) -> None:
-        if self._records:
-            self._records.save("stopped")
-
-    def save_failed(self, error: str) -> None:
-        if self._records:
-            self._records.fail(error)
-        else:  # rank 0 is gone, or never got to write
-            super().save_failed(error)
-
     def whereabouts(self) -> str:
         return f"in round {self._round}" if self._round else super().whereabouts()
-
-    def has_advanced(self) -> bool:
-        return bool(self._records and self._records.rounds_done > self._began_after)
 
     def _folder_for(self, job: Job, stack: ExitStack) -> Path:
         settings = job.settings
@@ -121,15 +108,15 @@ class VerticalRank(GuardedRank):
 
     def _recall(self, job: Job) -> str | None:
         """On rank 0: bring the monitor up to date, and give the error of a run that diverged."""
-        if not (job.monitor and self._records):
+        if not (job.monitor and self._writer):
             return None
-        return job.monitor.recall(self._records.objectives(), self._records.coefficients)
+        return job.monitor.recall(self._writer.read_rounds(), self._writer.state.coefficients)
 
     def _conclude(
         self, job: Job, number: int, reports: list[Report]
     ) -> tuple[dict[str, Any], Finish | None]:
         """On rank 0: put the model together, look at it, and record the round."""
-        assert job.monitor and self._records
+        assert job.monitor and self._writer
         coefficients, sent = np.empty((job.matrix.width, job.matrix.outputs)), Counter[str]()
         for by_silo, own_sent in reports:
             sent.update(own_sent)
@@ -141,16 +128,16 @@ class VerticalRank(GuardedRank):
         row = {"round": number, "lr": step_of(job.settings, number), **scores, **sent}
         row |= {"seconds": seconds, "eval_seconds": self._lap_began - ended}
         if not error or math.isfinite(scores.get("objective", math.nan)):
-            self._records.commit(row, coefficients)
+            self._writer.commit(row, coefficients)
         return row, Finish("failed", error) if error else None
 
-    def _summarise(self, job: Job, records: Records) -> None:
+    def _summarise(self, job: Job, writer: VerticalWriter) -> None:
         assert job.monitor
-        self.console.say(f"finished at round {records.rounds_done}")
-        scores = job.monitor.scores(records.coefficients)
+        self.console.say(f"finished at round {writer.state.rounds_done}")
+        scores = job.monitor.scores(writer.state.coefficients)
         for title, values in (
             ("scores", scores),
-            ("central", records.manifest["vertical"]["optimum"]),
+            ("central", writer.manifest["vertical"]["optimum"]),
         ):
             if values:
                 shown = (
@@ -159,5 +146,5 @@ class VerticalRank(GuardedRank):
                     if not math.isnan(value)
                 )
                 self.console.say(f"{title:<9}{'  '.join(shown)}")
-        self.console.say(f"weights  sha256 {records.manifest['weights_sha256']}")
+        self.console.say(f"weights  sha256 {writer.manifest['weights_sha256']}")
         self.console.note(job.monitor.doubt())
