@@ -1,5 +1,6 @@
 """One run from its settings to its end, as every rank sees it."""
 
+import threading
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from functools import partial
@@ -49,17 +50,23 @@ class TrainingRank(GuardedRank):
             self.begin(job, self._writer)
         world.barrier()  # a resume rewinds the logs before any rank adds to them
         watchdog.begin(seconds_of(job.settings.timeout))
-        recorder = Recorder(job.folder, world.rank, job.rounds_done, job.settings.local_baseline)
-        self._collectives = Collectives(job, watchdog.stopping, recorder, self.on_error)
-        with closing(recorder), closing(self._collectives):
+        with ExitStack() as training:
+            finish = self.run_rounds(job, watchdog.stopping, training)
             if self._writer:
-                conclude = partial(self.conclude, job, self._writer, self._collectives)
-                finish = Server(job, self._collectives, self._writer, console).run(conclude)
                 console.summarise(job.settings, self._writer.manifest, self._writer.last_row)
-            else:
-                finish = self._collectives.follow()
         world.barrier()  # the folder is complete when any rank returns
         return finish
+
+    def run_rounds(self, job: Job, stopping: threading.Event, stack: ExitStack) -> Finish:
+        """Run the server on rank 0, and a worker elsewhere. `stack` closes the trainer."""
+        rank, has_baseline = self.world.rank, job.settings.local_baseline
+        with closing(Recorder(job.folder, rank, job.rounds_done, has_baseline)) as recorder:
+            collectives = self._collectives = Collectives(job, stopping, recorder, self.on_error)
+            stack.callback(collectives.close)
+            if not self._writer:
+                return collectives.follow()
+            conclude = partial(self.conclude, job, self._writer, collectives)
+            return Server(job, collectives, self._writer, self.console).run(conclude)
 
     def prepare(self, requested: Settings, stack: ExitStack) -> Job:
         return setup.prepare(self.world, requested, self.console, stack)

@@ -20,17 +20,18 @@ from mpifed.core.settings import seconds_of
 from mpifed.results import folder as names
 from mpifed.results import weight_files
 from mpifed.runtime.common.messages import Finish
-from mpifed.runtime.failures import GuardedRank
+from mpifed.runtime.records.writer import RunWriter
+from mpifed.runtime.run import TrainingRank
+from mpifed.runtime.steps.chain import with_pipelines
 from mpifed.studies.valuation import preparation
 from mpifed.studies.valuation.appraisal import Appraisal, Played
 from mpifed.studies.valuation.dealer import Dealer
-from mpifed.studies.valuation.inner_run import InnerRun
 from mpifed.studies.valuation.job_games import games_of, retraining_notes
 from mpifed.studies.valuation.plan import Cost
 from mpifed.studies.valuation.preparation import Valuation
 from mpifed.studies.valuation.records import Records
 from mpifed.studies.valuation.replay import History, Replay
-from mpifed.studies.valuation.request import understand
+from mpifed.studies.valuation.request import INNER_RUN, understand
 from mpifed.studies.valuation.retraining import Retraining
 
 
@@ -39,13 +40,13 @@ def check(given: Mapping[str, Any], ranks: int) -> None:
     preparation.check(understand(given, note=lambda _: None), ranks)
 
 
-class ValuationRank(GuardedRank):
+class ValuationRank(TrainingRank):
+    """One rank's side of a valuation, which first trains a run if its method needs updates."""
+
     def __init__(self, world: World, given: Mapping[str, Any]) -> None:
         super().__init__(world, given)
         self._records: Records | None = None
-        self._inner: InnerRun | None = None
         self._dealer: Dealer | None = None
-        self._began_after = 0
         self._bar = ExitStack()
 
     def take_part(self, watchdog: Watchdog, stack: ExitStack) -> Finish:
@@ -53,7 +54,7 @@ class ValuationRank(GuardedRank):
         request = world.from_root(lambda: understand(self.given, console.note))
         valuation = preparation.prepare(world, request, console, stack)
         job, began = valuation.job, np.array([time.perf_counter(), time.process_time()])
-        self.folder, self._began_after = job.folder, job.rounds_done
+        self.folder = job.folder
         if world.rank == 0:
             self._records = Records(valuation, console.note)
         world.barrier()
@@ -83,42 +84,46 @@ class ValuationRank(GuardedRank):
         return Finish("finished")
 
     def save_stopped(self) -> None:
-        if writer := self._inner and self._inner.writer:
-            writer.save("stopped")
+        super().save_stopped()
         if self._records:
             self._records.mark("stopped")
 
     def save_failed(self, error: str) -> None:
         self._bar.close()
-        if writer := self._inner and self._inner.writer:
-            writer.fail(error)
+        if self._writer or not self._records:
+            super().save_failed(error)
         if self._records:
             with suppress(OSError):
                 self._records.mark("failed", error)
-        else:  # rank 0 is gone, or never got to write
-            super().save_failed(error)
 
     def whereabouts(self) -> str:
-        if collectives := self._inner and self._inner.collectives:
-            return f"in round {collectives.round}"
         return self._dealer.task if self._dealer else super().whereabouts()
 
     def has_advanced(self) -> bool:
-        if writer := self._inner and self._inner.writer:
-            return writer.state.rounds_done > self._began_after
-        return bool(self._dealer and self._dealer.computed)
+        return bool(self._dealer.computed) if self._dealer else super().has_advanced()
 
     def _train(self, valuation: Valuation, watchdog: Watchdog, stack: ExitStack) -> History:
-        inner = self._inner = InnerRun(valuation.job)
-        finish = inner.run(watchdog.stopping, self.console, stack)
-        options = valuation.request.options
+        """Train a run that keeps its updates inside the valuation's folder, or finish that run."""
+        world, job, folder = self.world, valuation.job, valuation.job.folder / INNER_RUN
+        settings = dataclasses.replace(job.settings, save_updates=True, save_weights=True)
+        job = with_pipelines(dataclasses.replace(job, settings=settings, folder=folder))
+        finish, options = Finish("finished"), valuation.request.options
+        status = world.from_root(lambda: settings.resume and names.read_manifest(folder)["status"])
+        if status != "finished":
+            if world.rank == 0:
+                folder.mkdir(exist_ok=True)
+                self._writer = RunWriter(job, settings, command="", kind="train")
+            world.barrier()  # a resume rewinds the logs before any rank adds to them
+            finish = self.run_rounds(job, watchdog.stopping, stack)
+            self._writer = self._collectives = None
+            world.barrier()
         if finish.status == "stopped":
             raise Abandoned
         if finish.error:
             raise _RunFailed(finish.error)
 
         def read() -> History:
-            history = History.read(inner.folder)
+            history = History.read(folder)
             # A sampler may have drawn larger cohorts than the plan expected.
             dataclasses.replace(valuation.plan, history=history).check(
                 options.method, options.force
@@ -127,7 +132,7 @@ class ValuationRank(GuardedRank):
             return history
 
         try:
-            return self.world.from_root(read)
+            return world.from_root(read)
         except InputError as error:
             raise _RunFailed(str(error)) from None
 
