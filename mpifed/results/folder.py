@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -90,13 +91,18 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         inside = sorted(folder.glob(f"*/{MANIFEST}"), key=lambda file: file.stat().st_mtime)
         hint = f" The newest run inside it is {inside[-1].parent}." if inside else ""
         raise InputError(f"{folder} is not the folder of a run: {problem}.{hint}")
+    return read_json(path, FORMAT, _REQUIRED)
+
+
+def read_json(path: Path, newest_format: int, required: Sequence[str]) -> dict[str, Any]:
+    """Read a JSON file that has a format number, and refuse one that is damaged or too new."""
     try:
-        manifest = json.loads(path.read_bytes())
-        check_format(manifest["format"], FORMAT, path)
-        if missing := [key for key in _REQUIRED if key not in manifest]:
+        content = json.loads(path.read_bytes())
+        check_format(content["format"], newest_format, path)
+        if missing := [key for key in required if key not in content]:
             raise KeyError(missing[0])
     except InputError:
         raise
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} is damaged: {error!r}.") from None
-    return manifest
+    return content

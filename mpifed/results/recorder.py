@@ -2,17 +2,16 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from mpifed.results import folder as names
 from mpifed.results.files import Table, whole_lines, write_text
 
+TIME_LOGS = ("fed-comp-time", "fed-comm-time", "fed-wait-time")
 LOGS = (
-    "fed-comp-time",
-    "fed-comm-time",
-    "fed-wait-time",
+    *TIME_LOGS,
     "fed-train-loss",
     "fed-train-acc-top1",
     "fed-epoch-acc-top1",
@@ -37,15 +36,35 @@ CLIENT_COLUMNS = (
 )
 
 
+class LogFiles:
+    """A rank's logs of one number a line. The files are made by `open`, or with the first line."""
+
+    def __init__(self, folder: Path, rank: int, logs: Sequence[str], lines_before: int = 0) -> None:
+        self._paths = {name: names.rank_log(folder, rank, name) for name in logs}
+        self._lines_before = lines_before
+        self._files: dict[str, TextIO] = {}
+
+    def open(self) -> None:
+        for name, path in self._paths.items():
+            self._files[name] = path.open("a", buffering=1)
+            # Line n is round n, also for a rank that joins at a resume.
+            self._files[name].write("nan\n" * (self._lines_before - len(whole_lines(path))))
+
+    def add(self, values: Mapping[str, float]) -> None:
+        if not self._files:
+            self.open()
+        for name, file in self._files.items():
+            file.write(f"{values.get(name, math.nan):.18e}\n")
+
+    def close(self) -> None:
+        for file in self._files.values():
+            file.close()
+
+
 class Recorder:
     def __init__(self, folder: Path, rank: int, rounds_done: int, has_baseline: bool) -> None:
-        paths = {
-            name: names.rank_log(folder, rank, name) for name in LOGS + LOCAL_LOGS * has_baseline
-        }
-        self._logs = {name: path.open("a") for name, path in paths.items()}
-        for name, path in paths.items():
-            # Line n is round n, also for a rank that joins at a resume.
-            self._logs[name].write("nan\n" * (rounds_done - len(whole_lines(path))))
+        self._logs = LogFiles(folder, rank, LOGS + LOCAL_LOGS * has_baseline, rounds_done)
+        self._logs.open()
         self._clients = Table(names.rank_clients(folder, rank), CLIENT_COLUMNS)
         self._clients.append([])
 
@@ -53,13 +72,10 @@ class Recorder:
         self._clients.append(rows)
 
     def add_round(self, values: Mapping[str, float]) -> None:
-        for name, log in self._logs.items():
-            log.write(f"{values.get(name, math.nan):.18e}\n")
-            log.flush()
+        self._logs.add(values)
 
     def close(self) -> None:
-        for log in self._logs.values():
-            log.close()
+        self._logs.close()
         self._clients.close()
 
 

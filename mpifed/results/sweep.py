@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mpifed.core.errors import InputError, check_format
+from mpifed.core.errors import InputError
 from mpifed.results import folder as names
 from mpifed.results import sweep_scores
 from mpifed.results.files import write_text
@@ -36,16 +36,7 @@ def read_index(folder: Path) -> dict[str, Any]:
     if not path.is_file():
         problem = f"it has no {INDEX}" if folder.is_dir() else "there is no such folder"
         raise InputError(f"{folder} is not the folder of a sweep: {problem}.")
-    try:
-        index = json.loads(path.read_bytes())
-        check_format(index["format"], FORMAT, path)
-        if missing := [key for key in _REQUIRED if key not in index]:
-            raise KeyError(missing[0])
-    except InputError:
-        raise
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{path} is damaged: {error!r}.") from None
-    return index
+    return names.read_json(path, FORMAT, _REQUIRED)
 
 
 def status_of(cell: Path) -> tuple[str, str | None]:

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from mpifed.core.errors import Abandoned, RunError
+from mpifed.results.recorder import TIME_LOGS, LogFiles
 from mpifed.runtime.common.job import Job
 from mpifed.runtime.common.stopwatch import Stopwatch
-from mpifed.studies.time_logs import TimeLogs
 from mpifed.studies.valuation import cache
 from mpifed.studies.valuation.estimators import members
 from mpifed.studies.valuation.games import Game
@@ -31,7 +31,7 @@ class Dealer:
         self._world, self._workers = job.world, sorted(job.threads)
         self._score, self._known, self._stopping, self._advance = score, known, stopping, advance
         self._writer, self._watch = cache.Writer(job.folder, job.world.rank), Stopwatch()
-        self._logs = TimeLogs(job.folder, job.world.rank)
+        self._logs = LogFiles(job.folder, job.world.rank, TIME_LOGS)
         self.computed = self._logged = 0  # by all ranks, in this start of the job
         self.task = "between coalitions"
 

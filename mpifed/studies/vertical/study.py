@@ -14,11 +14,11 @@ from mpifed.cluster import resources
 from mpifed.cluster.watchdog import Watchdog
 from mpifed.cluster.world import World
 from mpifed.core.settings import seconds_of
+from mpifed.results.recorder import TIME_LOGS, LogFiles
 from mpifed.runtime.common.messages import Finish
 from mpifed.runtime.common.stopwatch import Stopwatch
 from mpifed.runtime.failures import GuardedRank
 from mpifed.runtime.setup.new_folder import new_folder
-from mpifed.studies.time_logs import TimeLogs
 from mpifed.studies.vertical import setup
 from mpifed.studies.vertical.descent import Descent, step_of
 from mpifed.studies.vertical.post import Post
@@ -53,7 +53,7 @@ class VerticalRank(GuardedRank):
         world.barrier()  # a resume rewinds the logs before any rank adds to them
         watchdog.begin(seconds_of(job.settings.timeout))
         with (
-            closing(TimeLogs(folder, world.rank, job.rounds_done)) as logs,
+            closing(LogFiles(folder, world.rank, TIME_LOGS, job.rounds_done)) as logs,
             self.console.progress(job.rounds_done, job.settings.rounds) as show,
         ):
             finish = self._run_rounds(job, watchdog, logs, show)
@@ -78,7 +78,7 @@ class VerticalRank(GuardedRank):
         self,
         job: Job,
         watchdog: Watchdog,
-        logs: TimeLogs,
+        logs: LogFiles,
         show: Callable[[Mapping[str, Any]], None],
     ) -> Finish:
         world, settings, stopwatch = self.world, job.settings, Stopwatch()
