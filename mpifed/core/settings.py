@@ -169,6 +169,9 @@ class Settings:
         "results", None, "a run's folder, or auto: this job's unfinished run, if any", free=True
     )
 
+    backend: Literal["auto", "tensorflow", "jax"] = setting(
+        "machine", "auto", "auto, tensorflow or jax: the framework that trains the model"
+    )
     lanes: Annotated[int, Range(1, MAX_LANES)] | None = setting(
         "machine",
         None,
