@@ -13,7 +13,7 @@ from mpifed.results.folder import write_manifest
 from mpifed.runtime.records.console import Console
 from mpifed.runtime.setup.prepare import agreed_settings
 from mpifed.studies.valuation.options import ALL
-from mpifed.studies.valuation.request import understand
+from mpifed.studies.valuation.request import make_request
 
 FOLDERS = {
     "train": "run-fruit-3devices",
@@ -47,7 +47,7 @@ def resume(request, kind, tmp_path, monkeypatch):
             how = parse_values(same) | {"resume": "auto", "results": "."}
         if kind == "value":
             method = parse_values({"method": manifest["value"]["method"]}, ALL)
-            found = understand(how | method | given, print)
+            found = make_request(how | method | given, print)
             settings, resumed = found.settings, found.folder
         else:
             settings = agreed_settings(World(), how | given, Console(speaks=False), kind)

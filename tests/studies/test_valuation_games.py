@@ -13,10 +13,10 @@ from mpifed.core.errors import TooNewError
 from mpifed.core.specs import Spec
 from mpifed.report.values import value_figure
 from mpifed.studies.valuation import cache
-from mpifed.studies.valuation.appraisal import Appraisal
 from mpifed.studies.valuation.estimators import has_settled, members, shapley, walk
 from mpifed.studies.valuation.games import Round, Updates, round_game, run_game
 from mpifed.studies.valuation.methods import METHODS
+from mpifed.studies.valuation.values import ClientValues
 
 GAME_A = np.array([0, 0.5, 0.4, 0.7, 0.2, 0.6, 0.5, 0.8])
 VALUES_A = np.array([23, 17, 8]) / 60
@@ -78,13 +78,13 @@ def scalar_worth(game):
     return lambda coalitions: np.array([-((game.model(c)[0] - 3.0) ** 2) for c in coalitions])
 
 
-def appraise(spec, sizes=(1, 3), updates=((4, 0), (-2, 2))):
+def value_clients(spec, sizes=(1, 3), updates=((4, 0), (-2, 2))):
     """Game B, unless told otherwise."""
     method, rounds = METHODS.make(Spec.parse(spec)), scalar_rounds(sizes, *updates)
-    appraisal = Appraisal(method, len(sizes), seed=0)
+    result = ClientValues(method, len(sizes), seed=0)
     for game in [run_game(rounds)] if method.plays == "run" else map(round_game, rounds):
-        appraisal.play(game, scalar_worth(game))
-    return appraisal
+        result.play(game, scalar_worth(game))
+    return result
 
 
 def test_the_utilities_of_game_b():
@@ -106,20 +106,20 @@ def test_the_utilities_of_game_b():
     ],
 )
 def test_the_values_of_game_b(spec, expected):
-    appraisal = appraise(spec)
-    assert_allclose(appraisal.values, expected, atol=1e-6)
-    assert_allclose(appraisal.errors, 0, atol=1e-12)
+    result = value_clients(spec)
+    assert_allclose(result.values, expected, atol=1e-6)
+    assert_allclose(result.errors, 0, atol=1e-12)
 
 
 def test_multi_round_leaves_out_a_round_that_loses():
-    appraisal = appraise("multi-round:decay=1", updates=[(4, 0), (-2, -2)])
-    assert_allclose(appraisal.values, [1.3, -0.3])
-    assert "1 of 2 rounds gained nothing" in appraisal.notes()[0]
+    result = value_clients("multi-round:decay=1", updates=[(4, 0), (-2, -2)])
+    assert_allclose(result.values, [1.3, -0.3])
+    assert "1 of 2 rounds gained nothing" in result.notes()[0]
 
 
 @pytest.mark.parametrize("spec", ["per-round", "one-round", "gtg:tol=0"])
 def test_clients_that_are_absent_or_empty_are_null(spec):
-    wider = appraise(spec, (1, 3, 5, 0), [(4, 0, np.nan, 9), (-2, 2, np.nan, 9)])
+    wider = value_clients(spec, (1, 3, 5, 0), [(4, 0, np.nan, 9), (-2, 2, np.nan, 9)])
     assert wider.values[2] == 0
     assert abs(wider.values[3]) < 1e-12
     assert wider.values.sum() == pytest.approx(8)
@@ -216,7 +216,7 @@ def test_gtg_skips_a_round_that_gains_little_and_reports_its_cap():
     skipped = estimate("gtg", np.array([0, 5, -5, 0.01]), asked=(asked := []))
     assert skipped.is_skipped and not skipped.values.any() and asked == [0, 3]
     assert estimate("gtg:change=0", random_game(3, 0)).orders == 300
-    assert "orders ran out in 2 of 2 rounds" in appraise("gtg:orders=3").notes()[0]
+    assert "orders ran out in 2 of 2 rounds" in value_clients("gtg:orders=3").notes()[0]
 
 
 def test_more_players_than_an_integer_has_bits():

@@ -21,9 +21,9 @@ from mpifed.data.loading import store_dataset
 from mpifed.data.store import Store
 from mpifed.results.folder import write_manifest
 from mpifed.studies.vertical import central, monitor, step
-from mpifed.studies.vertical.hosting import deal
 from mpifed.studies.vertical.layout import Silo, draw_batch
 from mpifed.studies.vertical.parties import Hub
+from mpifed.studies.vertical.placement import assign_ranks
 from mpifed.studies.vertical.settings import FIELDS
 from mpifed.studies.vertical.study import VerticalRank, check
 
@@ -141,8 +141,8 @@ def test_unequal_clients_are_weighted_by_size_and_the_default_step_is_one_over_l
 
 def test_worked_examples_of_what_a_run_never_does(worked, monkeypatch):
     """An equal mean of unequal clients settles beside the optimum, and divergence goes on."""
-    monkeypatch.setattr(monitor, "_BLOWN_UP", np.inf)
-    monkeypatch.setattr(monitor, "_ADRIFT", np.inf)
+    monkeypatch.setattr(monitor, "_DIVERGED", np.inf)
+    monkeypatch.setattr(monitor, "_OSCILLATING", np.inf)
     run = worked(np.ones((2, 3)), (1.0, 1.0), clients_per_silo=1, lr=0.3, local_steps=5, rounds=60)
     assert abs(theta(run)).min() > 1e8
 
@@ -350,8 +350,8 @@ def test_a_resume_changes_nothing_that_bears_on_the_coefficients(vertical, worke
 
 def test_with_enough_ranks_each_party_has_its_own():
     silos = [Silo(name, [name], np.arange(9), [5, 5, 1]) for name in "ab"]
-    assert sorted(deal(silos, 9).values()) == list(range(1, 9))
-    assert set(deal(silos, 3).values()) == {0, 1, 2}
+    assert sorted(assign_ranks(silos, 9).values()) == list(range(1, 9))
+    assert set(assign_ranks(silos, 3).values()) == {0, 1, 2}
 
 
 @pytest.mark.mpi

@@ -45,7 +45,7 @@ class Request:
         }
 
 
-def understand(given: Mapping[str, Any], ranks: int) -> Request:
+def make_request(given: Mapping[str, Any], ranks: int) -> Request:
     settings = setup.checked_settings(_for_training(given), KIND)
     own = {key: value for key, value in given.items() if key in OWN}
     if settings.resume:

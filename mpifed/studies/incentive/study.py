@@ -20,7 +20,7 @@ from mpifed.runtime.records.writer import RunWriter
 from mpifed.runtime.run import TrainingRank
 from mpifed.runtime.setup import preflight
 from mpifed.runtime.setup import prepare as setup
-from mpifed.studies.incentive.request import KIND, understand
+from mpifed.studies.incentive.request import KIND, make_request
 from mpifed.studies.incentive.settings import ALL
 
 _CONTRIBUTION_ROWS = ("cost", "payoff_scale", "b_local", "b_local_mapped", "b_fed")
@@ -28,7 +28,7 @@ _CONTRIBUTION_ROWS = ("cost", "payoff_scale", "b_local", "b_local_mapped", "b_fe
 
 def check(given: Mapping[str, Any], ranks: int) -> None:
     """Refuse bad settings and prepare the data, without MPI or TensorFlow."""
-    as_training = understand(given, ranks).as_training(given)
+    as_training = make_request(given, ranks).as_training(given)
     preflight.training_on(setup.checked_settings(as_training, KIND), ranks)
 
 
@@ -36,7 +36,7 @@ class IncentiveRank(TrainingRank):
     kind = KIND
 
     def take_part(self, watchdog: Watchdog, stack: ExitStack) -> Finish:
-        request = self.world.from_root(lambda: understand(self.given, self.world.size))
+        request = self.world.from_root(lambda: make_request(self.given, self.world.size))
         self._population, self._examples = request.population, request.examples
         self.given = request.as_training(self.given)
         market, sizes = self._population.market, self._population.sizes

@@ -50,9 +50,9 @@ def _retraining_game(job: Job, retraining: Retraining) -> Game:
     clients, settings = np.flatnonzero(job.data.sizes), job.settings
 
     def model(coalition: int) -> np.ndarray:
-        flat, is_ruined, diverged = retraining.train(clients[members(coalition)].tolist())
+        flat, all_diverged, diverged = retraining.train(clients[members(coalition)].tolist())
         if coalition == everyone(len(clients)):
-            if is_ruined and not job.adversary.attack:
+            if all_diverged and not job.adversary.attack:
                 raise RunError(
                     "every client's update diverged. Try a lower learning rate, such as "
                     f"--lr {settings.lr / 10:g}."

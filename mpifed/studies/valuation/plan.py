@@ -12,7 +12,7 @@ from mpifed.cluster.resources import free_memory
 from mpifed.core.errors import InputError
 from mpifed.core.specs import Spec
 from mpifed.runtime.setup.resolve import ResolvedRun
-from mpifed.studies.valuation.meaning import objection
+from mpifed.studies.valuation.compatibility import incompatibility
 from mpifed.studies.valuation.methods import METHODS, Method
 from mpifed.studies.valuation.replay import History
 
@@ -62,7 +62,7 @@ class Plan:
         if spec is None:
             raise InputError(f"choose a --method. {self._offer()}")
         method = METHODS.make(spec)
-        if reason := self._objection(method):
+        if reason := self._incompatibility(method):
             raise InputError(f"--method {spec} has no meaning here: {reason} {self._offer()}")
         cost, can_force = self.cost(method), self.cost(method).evaluations <= _MAX_FORCED
         if cost.is_feasible or (is_forced and can_force):
@@ -109,11 +109,11 @@ class Plan:
             return len(np.unique(np.concatenate(self.history.cohorts)))
         return min(int(np.count_nonzero(self.training.data.sizes)), sum(self._cohorts()))
 
-    def _objection(self, method: Method) -> str | None:
+    def _incompatibility(self, method: Method) -> str | None:
         if self.history and method.plays == "retraining":
             config = self.history.folder / "config.toml"
             return f"it trains anew, so give --config {config} in place of --from."
-        return objection(self.training, method)
+        return incompatibility(self.training, method)
 
     def _offer(self) -> str:
         if not (offers := dict(self._feasible())):
@@ -125,7 +125,7 @@ class Plan:
     def _feasible(self) -> Iterator[tuple[str, Cost]]:
         for name in METHODS.entries:
             method = METHODS.make(Spec(name))
-            if self._objection(method):
+            if self._incompatibility(method):
                 continue
             fewer = [Spec(name, {"orders": n}) for n in (1000, 500, 200, 100, 40)] * method.samples
             costs = ((str(spec), self.cost(METHODS.make(spec))) for spec in [Spec(name), *fewer])

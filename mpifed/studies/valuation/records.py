@@ -13,10 +13,10 @@ from mpifed.results import provenance, weight_files
 from mpifed.results.files import csv_text, write_text
 from mpifed.results.reader import StoredRun
 from mpifed.runtime.records.manifest import first_manifest, write_inputs
-from mpifed.studies.valuation.appraisal import Appraisal
 from mpifed.studies.valuation.preparation import Valuation
 from mpifed.studies.valuation.request import KIND
 from mpifed.studies.valuation.retraining import clear_scratch
+from mpifed.studies.valuation.values import ClientValues
 
 ROUND_VALUES = "round_values.csv"
 CHART = "values.png"
@@ -25,8 +25,8 @@ _ENDS_SHOWN = 15  # of a long table, the best and the worst
 _KEPT_WITH_FROM = ("name", "results", "data_dir")  # the run has all the rest
 
 
-class Records:
-    """The watchdog's thread may mark the folder at any moment."""
+class ValuationWriter:
+    """Writes a valuation's folder. The watchdog's thread may mark it at any moment."""
 
     def __init__(self, valuation: Valuation, note: Callable[[str], None]) -> None:
         request, job = valuation.request, valuation.job
@@ -66,13 +66,13 @@ class Records:
                 names.write_manifest(self._job.folder, marked)
                 self._manifest = marked
 
-    def finish(self, appraisal: Appraisal, facts: dict[str, Any], peaks: Sequence[float]) -> None:
+    def finish(self, result: ClientValues, facts: dict[str, Any], peaks: Sequence[float]) -> None:
         from mpifed.report.values import write_chart
 
         folder = self._job.folder
-        write_text(folder / names.VALUES, csv_text(self._rows(appraisal)), durable=True)
-        if appraisal.games[0].number:
-            write_text(folder / ROUND_VALUES, csv_text(_round_rows(appraisal)))
+        write_text(folder / names.VALUES, csv_text(self._rows(result)), durable=True)
+        if result.games[0].number:
+            write_text(folder / ROUND_VALUES, csv_text(_round_rows(result)))
         write_chart(StoredRun(folder), folder / CHART, self._note)
         weights, rounds = weight_files.read_weights(folder / names.CHECKPOINT)
         for rank, peak in zip(self._manifest["ranks"], peaks, strict=True):
@@ -82,9 +82,9 @@ class Records:
             self._manifest["value"] |= facts
         self.mark("finished")
 
-    def table(self, appraisal: Appraisal) -> list[str]:
+    def table(self, result: ClientValues) -> list[str]:
         """The clients from the most valuable down."""
-        job, values, errors = self._job, appraisal.values, appraisal.errors
+        job, values, errors = self._job, result.values, result.errors
         order = np.argsort(-values, kind="stable").tolist()
         hidden = len(order) - 2 * _ENDS_SHOWN if len(order) > 2 * _ENDS_SHOWN + 10 else 0
         shown = order[:_ENDS_SHOWN] + order[_ENDS_SHOWN + hidden :]
@@ -104,18 +104,18 @@ class Records:
             lines.insert(1 + _ENDS_SHOWN, f"... and {hidden:,} more in {names.VALUES} ...")
         return lines
 
-    def _rows(self, appraisal: Appraisal) -> Iterator[list[Any]]:
+    def _rows(self, result: ClientValues) -> Iterator[list[Any]]:
         data, adversary = self._job.data, self._job.adversary
         width = 6 if adversary.attack else 5
         yield ["client", "value", "stderr", "examples", "name", "role"][:width]
-        for client, cells in enumerate(zip(appraisal.values, appraisal.errors, strict=True)):
+        for client, cells in enumerate(zip(result.values, result.errors, strict=True)):
             described = [data.sizes[client], data.client_name(client), adversary.role(client)]
             yield [client, *cells, *described][:width]
 
 
-def _round_rows(appraisal: Appraisal) -> Iterator[list[Any]]:
+def _round_rows(result: ClientValues) -> Iterator[list[Any]]:
     yield ["round", "client", "value", "stderr", "weight", "orders"]
-    for game in appraisal.games:
+    for game in result.games:
         estimate = game.estimate
         for cells in zip(game.clients, estimate.values, estimate.errors, strict=True):
             yield [game.number, *cells, game.weight, estimate.orders]

@@ -90,7 +90,7 @@ class _Server:
 
 
 class Replay:
-    """Global weights are read where the run kept them, and else rebuilt from the job's first."""
+    """Replays a run's rounds, from its saved weights or else from the job's initial weights."""
 
     def __init__(self, job: Job, history: History) -> None:
         self._job, self._history = job, history
@@ -130,7 +130,7 @@ class Replay:
         )
 
     def _server(self, number: int, flat: np.ndarray, before: _Server | None) -> _Server:
-        """It has copies of the states, so a step changes nothing for the next coalition."""
+        """A server with copies of the states, so that its step cannot affect the next coalition."""
         job, weights = self._job, flat[: self._cut]
         weights.flags.writeable = False
         state, shared = (as_arrays(before.state), as_arrays(before.shared)) if before else ({}, {})

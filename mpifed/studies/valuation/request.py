@@ -17,7 +17,7 @@ from mpifed.results import provenance
 from mpifed.runtime.setup import prepare as setup
 from mpifed.runtime.setup import resume
 from mpifed.runtime.setup.components import checked
-from mpifed.studies.valuation.meaning import check_not_private
+from mpifed.studies.valuation.compatibility import check_not_private
 from mpifed.studies.valuation.methods import METHODS
 from mpifed.studies.valuation.options import DEFAULTS, OWN, RECORD_FLAGS, Options, default_utility
 from mpifed.studies.valuation.replay import History
@@ -40,8 +40,8 @@ class Request:
     @property
     def digest(self) -> str:
         """The same for two requests of which one may resume the other."""
-        values, options = self.settings.to_dict(), self.options
-        asked = [_essence(options.method), options.utility, options.source, self.settings.name]
+        values, options, name = self.settings.to_dict(), self.options, self.settings.name
+        asked = [_without_orders(options.method), options.utility, options.source, name]
         return hashlib.sha256(repr([*asked, *map(values.get, _BINDING)]).encode()).hexdigest()[:16]
 
     def first_change(self, manifest: Mapping[str, Any]) -> str | None:
@@ -64,7 +64,7 @@ class Request:
         return dataclasses.replace(settings, metrics=Specs([*settings.metrics, Spec(utility)]))
 
 
-def understand(given: Mapping[str, Any], note: Callable[[str], None]) -> Request:
+def make_request(given: Mapping[str, Any], note: Callable[[str], None]) -> Request:
     own = {OWN[key].name: value for key, value in given.items() if key in OWN}
     own |= {"source": str(_run_in(own["source"]))} if "source" in own else {}
     options = Options(**own)
@@ -139,11 +139,11 @@ def _changed_options(asked: Options, stored: Options) -> Iterator[tuple[str, Any
     """Each option that differs, as a flag with the stored value, and the value asked for."""
     for key, field in OWN.items():
         new, old = getattr(asked, field.name), getattr(stored, field.name)
-        if not field.metadata["free"] and _essence(new) != _essence(old):
+        if not field.metadata["free"] and _without_orders(new) != _without_orders(old):
             yield f"{flag(key)} {old or 'unset'}", new
 
 
-def _essence(value: Any) -> Any:
+def _without_orders(value: Any) -> Any:
     """An option without what a resume may change: more orders need only more utilities."""
     if not isinstance(value, Spec):
         return value

@@ -25,7 +25,7 @@ _SCRATCH = ".scratch-"
 
 class Trained(NamedTuple):
     flat: np.ndarray
-    is_ruined: bool  # every update of the last round diverged
+    all_diverged: bool  # every update of the last round diverged
     diverged: int  # updates, over all rounds
 
 
@@ -60,16 +60,16 @@ class Retraining:
         data = copy.copy(self._job.data)
         data.sizes = np.where(np.isin(np.arange(len(data.sizes)), clients), data.sizes, 0)
         job = dataclasses.replace(self._job, data=data)
-        state, is_ruined, diverged = ServerState.at_start(job), False, 0
+        state, all_diverged, diverged = ServerState.at_start(job), False, 0
         for _ in range(job.settings.rounds if data.sizes.any() else 0):
             server = ServerRound(job, self._collectives, state)
             server.is_evaluated = False
             state.commit(dataclasses.replace(job.start, flat=server.advance()), server.end())
             counts = server.summary()
-            is_ruined = counts["diverged"] == counts["clients"] > 0
+            all_diverged = counts["diverged"] == counts["clients"] > 0
             diverged += counts["diverged"]
         shutil.rmtree(job.folder / CLIENT_STATE, ignore_errors=True)
-        return Trained(state.weights.flat, is_ruined, diverged)
+        return Trained(state.weights.flat, all_diverged, diverged)
 
     def test(self, flat: np.ndarray) -> dict[str, float]:
         """A model's scores on the test set, such as "accuracy" and "loss"."""

@@ -24,20 +24,20 @@ from mpifed.runtime.records.writer import RunWriter
 from mpifed.runtime.run import TrainingRank
 from mpifed.runtime.steps.chain import with_pipelines
 from mpifed.studies.valuation import preparation
-from mpifed.studies.valuation.appraisal import Appraisal, Played
-from mpifed.studies.valuation.dealer import Dealer
 from mpifed.studies.valuation.job_games import games_of, retraining_notes
 from mpifed.studies.valuation.plan import Cost
 from mpifed.studies.valuation.preparation import Valuation
-from mpifed.studies.valuation.records import Records
+from mpifed.studies.valuation.records import ValuationWriter
 from mpifed.studies.valuation.replay import History, Replay
-from mpifed.studies.valuation.request import INNER_RUN, understand
+from mpifed.studies.valuation.request import INNER_RUN, make_request
 from mpifed.studies.valuation.retraining import Retraining
+from mpifed.studies.valuation.scheduler import CoalitionScheduler
+from mpifed.studies.valuation.values import ClientValues, GameResult
 
 
 def check(given: Mapping[str, Any], ranks: int) -> None:
     """Refuse bad settings and prepare the data, without MPI or TensorFlow."""
-    preparation.check(understand(given, note=lambda _: None), ranks)
+    preparation.check(make_request(given, note=lambda _: None), ranks)
 
 
 class ValuationRank(TrainingRank):
@@ -45,18 +45,18 @@ class ValuationRank(TrainingRank):
 
     def __init__(self, world: World, given: Mapping[str, Any]) -> None:
         super().__init__(world, given)
-        self._records: Records | None = None
-        self._dealer: Dealer | None = None
+        self._records: ValuationWriter | None = None
+        self._scheduler: CoalitionScheduler | None = None
         self._bar = ExitStack()
 
     def take_part(self, watchdog: Watchdog, stack: ExitStack) -> Finish:
         world, console = self.world, self.console
-        request = world.from_root(lambda: understand(self.given, console.note))
+        request = world.from_root(lambda: make_request(self.given, console.note))
         valuation = preparation.prepare(world, request, console, stack)
         job, began = valuation.job, np.array([time.perf_counter(), time.process_time()])
         self.folder = job.folder
         if world.rank == 0:
-            self._records = Records(valuation, console.note)
+            self._records = ValuationWriter(valuation, console.note)
         world.barrier()
         watchdog.begin(seconds_of(job.settings.timeout))
         if request.folder:
@@ -66,7 +66,7 @@ class ValuationRank(TrainingRank):
             history = request.history
             if valuation.method.plays != "retraining" and not history:
                 history = self._train(valuation, watchdog, stack)
-            appraisal = self._appraise(valuation, history, watchdog, stack)
+            result = self._value_clients(valuation, history, watchdog, stack)
         except Abandoned:
             self.save_stopped()
             return Finish("stopped")
@@ -77,9 +77,9 @@ class ValuationRank(TrainingRank):
         wall, cpu = (np.array([time.perf_counter(), time.process_time()]) - began).tolist()
         cpus, peaks = world.gather(cpu), world.gather(peak_rss_mb())
         if self._records:
-            facts = _facts(valuation, appraisal) | {"seconds": wall, "cpu_seconds": sum(cpus)}
-            self._records.finish(appraisal, facts, peaks)
-            self._summarise(valuation, self._records.table(appraisal), appraisal, facts)
+            facts = _facts(valuation, result) | {"seconds": wall, "cpu_seconds": sum(cpus)}
+            self._records.finish(result, facts, peaks)
+            self._summarise(valuation, self._records.table(result), result, facts)
         world.barrier()  # the folder is complete when any rank returns
         return Finish("finished")
 
@@ -97,10 +97,10 @@ class ValuationRank(TrainingRank):
                 self._records.mark("failed", error)
 
     def whereabouts(self) -> str:
-        return self._dealer.task if self._dealer else super().whereabouts()
+        return self._scheduler.task if self._scheduler else super().whereabouts()
 
     def has_advanced(self) -> bool:
-        return bool(self._dealer.computed) if self._dealer else super().has_advanced()
+        return bool(self._scheduler.computed) if self._scheduler else super().has_advanced()
 
     def _train(self, valuation: Valuation, watchdog: Watchdog, stack: ExitStack) -> History:
         """Train a run that keeps its updates inside the valuation's folder, or finish that run."""
@@ -136,12 +136,12 @@ class ValuationRank(TrainingRank):
         except InputError as error:
             raise _RunFailed(str(error)) from None
 
-    def _appraise(
+    def _value_clients(
         self, valuation: Valuation, history: History | None, watchdog: Watchdog, stack: ExitStack
-    ) -> Appraisal:
+    ) -> ClientValues:
         job, method, utility = valuation.job, valuation.method, valuation.utility
         retraining = stack.enter_context(closing(Retraining(job, watchdog.stopping)))
-        appraisal = Appraisal(method, len(job.data.sizes), job.settings.seed)
+        result = ClientValues(method, len(job.data.sizes), job.settings.seed)
         if history and job.world.rank == 0:
             final = weight_files.read_weights(history.folder / names.CHECKPOINT)
             weight_files.write_weights(job.folder / names.CHECKPOINT, *final)
@@ -151,16 +151,18 @@ class ValuationRank(TrainingRank):
 
         with self._bar:
             advance = self._show_progress(valuation, history)
-            dealer = self._dealer = Dealer(job, score, valuation.known, watchdog.stopping, advance)
-            stack.callback(dealer.close)
+            scheduler = self._scheduler = CoalitionScheduler(
+                job, score, valuation.known, watchdog.stopping, advance
+            )
+            stack.callback(scheduler.close)
             for game in games_of(job, method, history, retraining):
                 try:
-                    played = appraisal.play(game, partial(dealer.worth, game))
+                    played = result.play(game, partial(scheduler.worth, game))
                 finally:
-                    dealer.log_times()
+                    scheduler.log_times()
                 if history and game.number:
                     self.console.say(_describe(played, len(history.cohorts)))
-        return appraisal
+        return result
 
     def _show_progress(
         self, valuation: Valuation, history: History | None
@@ -175,7 +177,7 @@ class ValuationRank(TrainingRank):
         return advance
 
     def _summarise(
-        self, valuation: Valuation, table: list[str], appraisal: Appraisal, facts: dict[str, Any]
+        self, valuation: Valuation, table: list[str], result: ClientValues, facts: dict[str, Any]
     ) -> None:
         took = datetime.timedelta(seconds=round(facts["seconds"]))
         cost = Cost(facts["trainings"], facts["evaluations"], is_bound=False)
@@ -189,7 +191,7 @@ class ValuationRank(TrainingRank):
         self.console.say(
             f"utility  {name}: {facts['utility_before']:.4f} with nobody, "
             f"{facts['utility_after']:.4f} with everyone; the values add up to "
-            f"{appraisal.values.sum():.4f}"
+            f"{result.values.sum():.4f}"
         )
         for note in facts["notes"]:
             self.console.note(note)
@@ -200,7 +202,7 @@ class _RunFailed(Exception):
     """All ranks know that there is no run to value, so the job can end in good order."""
 
 
-def _describe(played: Played, rounds: int) -> str:
+def _describe(played: GameResult, rounds: int) -> str:
     estimate = played.estimate
     how = f", along {estimate.orders:,} orders" * bool(estimate.orders)
     verb = "skipped" if estimate.is_skipped else "valued"
@@ -209,14 +211,14 @@ def _describe(played: Played, rounds: int) -> str:
     )
 
 
-def _facts(valuation: Valuation, appraisal: Appraisal) -> dict[str, Any]:
+def _facts(valuation: Valuation, result: ClientValues) -> dict[str, Any]:
     utilities, own_run = len(valuation.known), 0 if valuation.request.history else 1
     retrains = valuation.method.plays == "retraining"
     return {
         "trainings": utilities - 1 if retrains else own_run,
         "evaluations": utilities,
-        "orders": sum(game.estimate.orders for game in appraisal.games),
-        "utility_before": appraisal.games[0].nobody,
-        "utility_after": appraisal.games[-1].everyone,
-        "notes": appraisal.notes() + (retraining_notes(valuation.job) if retrains else []),
+        "orders": sum(game.estimate.orders for game in result.games),
+        "utility_before": result.games[0].nobody,
+        "utility_after": result.games[-1].everyone,
+        "notes": result.notes() + (retraining_notes(valuation.job) if retrains else []),
     }

@@ -8,10 +8,10 @@ import numpy as np
 from mpifed.studies.vertical.layout import Party, Silo, draw_batch, places_by_client
 from mpifed.studies.vertical.losses import LOSSES
 from mpifed.studies.vertical.parties import Client, Hub, add
-from mpifed.studies.vertical.post import Link, Post
 from mpifed.studies.vertical.settings import VerticalSettings
+from mpifed.studies.vertical.transport import Link, Transport
 
-TALLIES = ("bytes_down", "bytes_up", "bytes_hubs")
+BYTE_COLUMNS = ("bytes_down", "bytes_up", "bytes_hubs")
 
 
 def step_of(settings: VerticalSettings, number: int) -> float:
@@ -21,7 +21,10 @@ def step_of(settings: VerticalSettings, number: int) -> float:
 
 
 class Descent:
-    """`owners` has the client of each row, for the silos with a party on this rank."""
+    """Runs the rounds for this rank's hubs and clients.
+
+    `owners` has the client of each row, for the silos with a party on this rank.
+    """
 
     def __init__(
         self,
@@ -30,17 +33,18 @@ class Descent:
         owners: Mapping[int, np.ndarray],
         hubs: Mapping[Party, Hub],
         clients: Mapping[Party, Client],
-        post: Post,
+        transport: Transport,
     ) -> None:
         assert settings.loss
-        self._settings, self._silos, self._owners, self._post = settings, silos, owners, post
+        self._settings, self._silos, self._owners = settings, silos, owners
+        self._transport = transport
         self._hubs, self._clients, self._loss = hubs, clients, LOSSES[settings.loss]
         self._rows = sum(silos[0].sizes)
         self._has_batches = 0 < settings.batch_size < self._rows
         self._all_places = {} if self._has_batches else self._places(slice(None))
 
     def run_round(self, number: int) -> None:
-        post, hubs, settings = self._post, self._hubs, self._settings
+        transport, hubs, settings = self._transport, self._hubs, self._settings
         rows, places, clients = self._sample(number)
         # The links of this rank's hubs to their clients, and of its clients to their hubs.
         served = {hub: [(hub, client) for client in places[hub]] for hub in hubs}
@@ -48,14 +52,14 @@ class Descent:
         ups = [(client, Party(client.silo)) for client in clients]
         all_hubs = [Party(silo) for silo in range(len(self._silos))]
 
-        starts = post.deliver(
+        starts = transport.exchange(
             "bytes_down",
             {link: hubs[link[0]].coefficients for link in downs},
             {(hub, client): self._width(hub) for client, hub in ups},
         )
         own = {link: clients[link[0]].block @ starts[_back(link)] for link in ups}
-        post.meet()
-        parts = post.deliver(
+        transport.barrier()
+        parts = transport.exchange(
             "bytes_up", own, {(client, hub): len(places[hub][client]) for hub, client in downs}
         )
         partial = {
@@ -63,7 +67,7 @@ class Descent:
             for hub, links in served.items()
         }
         pairs = [(hub, other) for hub in hubs for other in all_hubs if other != hub]
-        theirs = post.deliver(
+        theirs = transport.exchange(
             "bytes_hubs",
             {link: partial[link[0]] for link in pairs},
             {_back(link): rows for link in pairs},
@@ -72,7 +76,7 @@ class Descent:
             hub: add([partial[hub] if other == hub else theirs[other, hub] for other in all_hubs])
             for hub in hubs
         }
-        scores = post.deliver(
+        scores = transport.exchange(
             "bytes_down",
             {(hub, client): totals[hub][places[hub][client]] for hub, client in downs},
             {(hub, client): len(clients[client].rows) for client, hub in ups},
@@ -84,8 +88,8 @@ class Descent:
             )
             for link in ups
         }
-        post.meet()
-        updated = post.deliver(
+        transport.barrier()
+        updated = transport.exchange(
             "bytes_up", stepped, {(client, hub): self._width(hub) for hub, client in downs}
         )
         for hub, links in served.items():

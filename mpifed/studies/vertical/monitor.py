@@ -11,10 +11,10 @@ from mpifed.studies.vertical.settings import VerticalSettings
 from mpifed.studies.vertical.step import rounded_down
 
 # As multiples of the objective at the start.
-_BLOWN_UP = 1e3
-_BEYOND_RECOVERY = 1e12  # a decreasing step can come back from far
-_ADRIFT = 2.0  # too long a step on a logistic loss bounces about instead of blowing up
-_ADRIFT_EVALUATIONS = 10
+_DIVERGED = 1e3
+_DIVERGED_WITH_DECAY = 1e12  # a decreasing step can come back from far
+_OSCILLATING = 2.0  # too long a step on a logistic loss bounces about instead of blowing up
+_OSCILLATING_EVALUATIONS = 10
 
 
 class Monitor:
@@ -28,7 +28,7 @@ class Monitor:
         self.central, self.optimum = central, optimum
         self.least = math.nan if optimum is None else central.objective(optimum)
         self.default_step, self._settings = default_step, settings
-        self._checked_size, self._times_adrift = 0.0, 0
+        self._checked_size, self._oscillations = 0.0, 0
         self._newest: deque[np.ndarray] = deque(maxlen=2)
         self._lowest, self._last = central.first_objective, central.first_objective
 
@@ -37,7 +37,7 @@ class Monitor:
         found = {"objective": objective, "gap": objective - self.least}
         return found | self.central.test_scores(coefficients)
 
-    def look(self, number: int, coefficients: np.ndarray) -> tuple[dict[str, float], str | None]:
+    def observe(self, number: int, coefficients: np.ndarray) -> tuple[dict[str, float], str | None]:
         """A round's scores if they are due, and the error if the run has diverged."""
         self._newest.append(coefficients)
         settings, size = self._settings, float(np.abs(coefficients).max())
@@ -53,7 +53,7 @@ class Monitor:
         self._remember(scores["objective"])
         return scores, self._divergence(number, scores["objective"])
 
-    def recall(self, rows: Sequence[Mapping[str, float]], coefficients: np.ndarray) -> str | None:
+    def restore(self, rows: Sequence[Mapping[str, float]], coefficients: np.ndarray) -> str | None:
         """Replay the evaluations in a stored rounds.csv, and give the error if the run diverged."""
         self._newest.append(coefficients)
         for row in (row for row in rows if "objective" in row):
@@ -62,7 +62,7 @@ class Monitor:
                 return error
         return None
 
-    def doubt(self) -> str | None:
+    def convergence_note(self) -> str | None:
         """A note on a run that has ended well above a point that it reached, or stepped over."""
         if not self._newest:
             return None
@@ -79,12 +79,12 @@ class Monitor:
         """Only evaluations count, since they are what a resume finds in rounds.csv."""
         self._lowest, self._last = min(self._lowest, objective), objective
         if not self._settings.decreasing_step:
-            self._times_adrift += objective > _ADRIFT * self.central.first_objective
+            self._oscillations += objective > _OSCILLATING * self.central.first_objective
 
     def _divergence(self, number: int, objective: float) -> str | None:
         first = self.central.first_objective
-        limit = first * (_BEYOND_RECOVERY if self._settings.decreasing_step else _BLOWN_UP)
-        if objective <= limit and self._times_adrift < _ADRIFT_EVALUATIONS:
+        limit = first * (_DIVERGED_WITH_DECAY if self._settings.decreasing_step else _DIVERGED)
+        if objective <= limit and self._oscillations < _OSCILLATING_EVALUATIONS:
             return None
         return (
             f"the run diverged in round {number}: the objective went from {first:.4g} to "

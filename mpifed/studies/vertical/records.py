@@ -23,7 +23,7 @@ from mpifed.runtime.records.manifest import (
 )
 from mpifed.runtime.records.throttle import Throttle
 from mpifed.studies.vertical.coefficients import coefficient_rows
-from mpifed.studies.vertical.descent import TALLIES
+from mpifed.studies.vertical.descent import BYTE_COLUMNS
 from mpifed.studies.vertical.layout import Party
 from mpifed.studies.vertical.settings import FOR_DATA, KIND, VerticalSettings
 from mpifed.studies.vertical.setup import Job
@@ -62,7 +62,7 @@ class VerticalWriter(BaseWriter):
         own = {key: value for key, value in job.settings.to_dict().items() if key not in FOR_DATA}
         provenance.write_settings(folder, job.settings.for_data(), own, FOR_DATA)
         scores = job.monitor.scores(job.start)
-        columns = {names.ROUNDS: ["round", "lr", *scores, "seconds", "eval_seconds", *TALLIES]}
+        columns = {names.ROUNDS: ["round", "lr", *scores, "seconds", "eval_seconds", *BYTE_COLUMNS]}
         manifest = _first_manifest(job, requested, command)
         super().__init__(folder, manifest, VerticalState(job.start, job.rounds_done), columns)
         self._checkpoint = Throttle(self._save_state, _CHECKPOINT_SECONDS, share=0.01)

@@ -29,7 +29,7 @@ from mpifed.results import folder as names
 from mpifed.results import lock
 from mpifed.runtime.records.console import Console
 from mpifed.runtime.setup import resume
-from mpifed.studies.vertical import hosting, layout, step
+from mpifed.studies.vertical import layout, placement, step
 from mpifed.studies.vertical.central import Central
 from mpifed.studies.vertical.layout import Party, Silo
 from mpifed.studies.vertical.matrix import Matrix
@@ -110,18 +110,18 @@ def prepare(world: World, settings: VerticalSettings, console: Console, stack: E
         lambda: _stored_state(settings, fingerprint) if folder and world.rank == 0 else None
     )
     start, rounds_done, damage = stored or (np.zeros((matrix.width, matrix.outputs)), 0, None)
-    rank_of = hosting.deal(silos, world.size)
+    rank_of = placement.assign_ranks(silos, world.size)
     hosts = world.all_gather(resources.host_name())
     world.together(
-        lambda: hosting.check_memory(matrix, settings, silos, rank_of, hosts, world.rank)
+        lambda: placement.check_memory(matrix, settings, silos, rank_of, hosts, world.rank)
     )
     _describe(console, data, matrix, silos)
     console.note(damage)
 
     own = [party for party, rank in sorted(rank_of.items()) if rank == world.rank]
-    owners = hosting.share_owners(world, all_owners, silos, {party.silo for party in own})
-    clients = hosting.load_clients(matrix, silos, owners, own, settings.l2)
-    hubs = hosting.start_hubs(world, silos, rank_of, start)
+    owners = placement.share_owners(world, all_owners, silos, {party.silo for party in own})
+    clients = placement.load_clients(matrix, silos, owners, own, settings.l2)
+    hubs = placement.start_hubs(world, silos, rank_of, start)
 
     share = min(settings.batch_size / len(store.train), 1) or 1
     is_local = settings.local_steps > 1  # a single step follows the pooled gradient

@@ -21,9 +21,9 @@ from mpifed.runtime.failures import GuardedRank
 from mpifed.runtime.setup.new_folder import new_folder
 from mpifed.studies.vertical import setup
 from mpifed.studies.vertical.descent import Descent, step_of
-from mpifed.studies.vertical.post import Post
 from mpifed.studies.vertical.records import VerticalWriter
 from mpifed.studies.vertical.setup import Job
+from mpifed.studies.vertical.transport import Transport
 
 # What a rank tells the simulator after a round: its hubs' coefficients, and the bytes sent.
 Report = tuple[dict[int, np.ndarray], Counter[str]]
@@ -82,19 +82,19 @@ class VerticalRank(GuardedRank):
         show: Callable[[Mapping[str, Any]], None],
     ) -> Finish:
         world, settings, stopwatch = self.world, job.settings, Stopwatch()
-        if job.rounds_done and (error := world.broadcast(self._recall(job))):
+        if job.rounds_done and (error := world.broadcast(self._restore(job))):
             return Finish("failed", error)
-        post = Post(world, job.rank_of, job.matrix.outputs, stopwatch)
-        descent = Descent(settings, job.silos, job.owners, job.hubs, job.clients, post)
+        transport = Transport(world, job.rank_of, job.matrix.outputs, stopwatch)
+        descent = Descent(settings, job.silos, job.owners, job.hubs, job.clients, transport)
         self._lap_began = time.perf_counter()
         for number in range(job.rounds_done + 1, settings.rounds + 1):
             self._round = number
             descent.run_round(number)
             own = {party.silo: hub.coefficients for party, hub in job.hubs.items()}
             with stopwatch.during("comm"):
-                reports = world.gather((own, post.bytes_sent))
-            post.bytes_sent = Counter()
-            row, finish = self._conclude(job, number, reports) if reports else ({}, None)
+                reports = world.gather((own, transport.bytes_sent))
+            transport.bytes_sent = Counter()
+            row, finish = self._record_round(job, number, reports) if reports else ({}, None)
             if "objective" in row and not finish:
                 show(row | {"train_loss": row["objective"]})
             if not finish and watchdog.stopping.is_set() and number < settings.rounds:
@@ -106,16 +106,16 @@ class VerticalRank(GuardedRank):
                 return finish
         return Finish("finished")
 
-    def _recall(self, job: Job) -> str | None:
+    def _restore(self, job: Job) -> str | None:
         """On rank 0: bring the monitor up to date, and give the error of a run that diverged."""
         if not (job.monitor and self._writer):
             return None
-        return job.monitor.recall(self._writer.read_rounds(), self._writer.state.coefficients)
+        return job.monitor.restore(self._writer.read_rounds(), self._writer.state.coefficients)
 
-    def _conclude(
+    def _record_round(
         self, job: Job, number: int, reports: list[Report]
     ) -> tuple[dict[str, Any], Finish | None]:
-        """On rank 0: put the model together, look at it, and record the round."""
+        """On rank 0: assemble the model, evaluate it if due, and record the round."""
         assert job.monitor and self._writer
         coefficients, sent = np.empty((job.matrix.width, job.matrix.outputs)), Counter[str]()
         for by_silo, own_sent in reports:
@@ -123,7 +123,7 @@ class VerticalRank(GuardedRank):
             for silo, values in by_silo.items():
                 coefficients[job.silos[silo].features] = values
         ended = time.perf_counter()
-        scores, error = job.monitor.look(number, coefficients)
+        scores, error = job.monitor.observe(number, coefficients)
         seconds, self._lap_began = ended - self._lap_began, time.perf_counter()
         row = {"round": number, "lr": step_of(job.settings, number), **scores, **sent}
         row |= {"seconds": seconds, "eval_seconds": self._lap_began - ended}
@@ -147,4 +147,4 @@ class VerticalRank(GuardedRank):
                 )
                 self.console.say(f"{title:<9}{'  '.join(shown)}")
         self.console.say(f"weights  sha256 {writer.manifest['weights_sha256']}")
-        self.console.note(job.monitor.doubt())
+        self.console.note(job.monitor.convergence_note())

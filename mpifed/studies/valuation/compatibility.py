@@ -19,7 +19,7 @@ def check_not_private(settings: Mapping[str, Any]) -> None:
         )
 
 
-def objection(training: ResolvedRun, method: Method) -> str | None:
+def incompatibility(training: ResolvedRun, method: Method) -> str | None:
     name, algorithm = training.settings.algorithm.name, training.strategy.algorithm
     if has_own_round(algorithm):
         return f"{name} has no rounds in which a cohort starts from one model."

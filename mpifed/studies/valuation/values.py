@@ -11,7 +11,7 @@ from mpifed.studies.valuation.methods import Method
 
 
 @dataclass(frozen=True)
-class Played:
+class GameResult:
     number: int
     clients: np.ndarray
     nobody: float  # the utility of the empty coalition
@@ -20,26 +20,26 @@ class Played:
     weight: float
 
 
-class Appraisal:
-    """A client that plays no game is worth 0."""
+class ClientValues:
+    """Adds up each client's value and its variance. A client that plays no game is worth 0."""
 
     def __init__(self, method: Method, clients: int, seed: int) -> None:
         self._method, self._seed = method, seed
         self.values, self._variances = np.zeros(clients), np.zeros(clients)
-        self.games: list[Played] = []
+        self.games: list[GameResult] = []
 
     @property
     def errors(self) -> np.ndarray:
         return np.sqrt(self._variances)
 
-    def play(self, game: Game, worth: Worth) -> Played:
+    def play(self, game: Game, worth: Worth) -> GameResult:
         players, rng = len(game.clients), stream(self._seed, "orders", game.number)
         estimate = self._method.estimate(players, worth, rng)
         weight = self._method.weight(game.number, estimate.values)
         self.values[game.clients] += weight * estimate.values
         self._variances[game.clients] += (weight * estimate.errors) ** 2
         nobody, full = worth([0, everyone(players)]).tolist()
-        self.games.append(Played(game.number, game.clients, nobody, full, estimate, weight))
+        self.games.append(GameResult(game.number, game.clients, nobody, full, estimate, weight))
         return self.games[-1]
 
     def notes(self) -> list[str]:

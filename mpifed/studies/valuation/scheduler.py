@@ -1,4 +1,4 @@
-"""Utilities on demand. All ranks ask for the same ones, and each works out its share."""
+"""Computing utilities in parallel. All ranks ask for the same ones, and each computes a share."""
 
 import math
 import threading
@@ -14,11 +14,14 @@ from mpifed.studies.valuation import cache
 from mpifed.studies.valuation.estimators import members
 from mpifed.studies.valuation.games import Game
 
-_TESTS_A_HAND = 16  # a test takes too little time for the ranks to meet after each
+_TESTS_PER_BATCH = 16  # a test takes too little time for the ranks to meet after each
 
 
-class Dealer:
-    """A utility depends on its coalition alone, so it does not matter which rank gets which."""
+class CoalitionScheduler:
+    """Assigns coalitions to the ranks, and shares their utilities among all.
+
+    A utility depends on its coalition alone, so it does not matter which rank gets which.
+    """
 
     def __init__(
         self,
@@ -39,9 +42,9 @@ class Dealer:
         missing = [c for c in dict.fromkeys(coalitions) if (game.number, c) not in self._known]
         if (costs := game.costs) is not None:  # so the ranks get trainings of like length
             missing.sort(key=lambda coalition: -costs[members(coalition)].sum())
-        step = len(self._workers) * (_TESTS_A_HAND if costs is None else 1)
+        step = len(self._workers) * (_TESTS_PER_BATCH if costs is None else 1)
         for first in range(0, len(missing), step):
-            self._deal(game, missing[first : first + step])
+            self._evaluate_batch(game, missing[first : first + step])
         return np.array([self._known[game.number, coalition] for coalition in coalitions])
 
     def log_times(self) -> None:
@@ -55,7 +58,7 @@ class Dealer:
         self._writer.close()
         self._logs.close()
 
-    def _deal(self, game: Game, coalitions: list[int]) -> None:
+    def _evaluate_batch(self, game: Game, coalitions: list[int]) -> None:
         rank, workers, found = self._world.rank, self._workers, {}
         # Small batches would always leave the same ranks idle.
         turn = (workers.index(rank) - self.computed) % len(workers) if rank in workers else None

@@ -1,4 +1,4 @@
-"""Which rank plays each party, and getting the party's data and coefficients there."""
+"""Assigning the parties to ranks, and loading their data and coefficients there."""
 
 import heapq
 from collections import Counter
@@ -15,17 +15,20 @@ from mpifed.studies.vertical.parties import Client, Hub
 from mpifed.studies.vertical.settings import VerticalSettings
 
 
-def deal(silos: Sequence[Silo], ranks: int) -> dict[Party, int]:
-    """The largest party first, to the idlest rank. Rank 0 also evaluates, so it comes last."""
+def assign_ranks(silos: Sequence[Silo], ranks: int) -> dict[Party, int]:
+    """Assign the parties, largest first, to the least loaded rank.
+
+    Rank 0 also evaluates, so it comes last.
+    """
     costs = {Party(index): len(silos) * sum(silo.sizes) // 2 for index, silo in enumerate(silos)}
     for index, silo in enumerate(silos):
         costs |= {Party(index, j): size * len(silo.features) for j, size in enumerate(silo.sizes)}
-    loads, dealt = [(0, -rank) for rank in reversed(range(ranks))], {}
+    loads, rank_of = [(0, -rank) for rank in reversed(range(ranks))], {}
     for party in sorted(costs, key=costs.__getitem__, reverse=True):
         load, rank = loads[0]
         heapq.heapreplace(loads, (load + costs[party] + 1, rank))
-        dealt[party] = -rank
-    return dealt
+        rank_of[party] = -rank
+    return rank_of
 
 
 def check_memory(
@@ -69,7 +72,7 @@ def share_owners(
 def start_hubs(
     world: World, silos: Sequence[Silo], rank_of: Mapping[Party, int], start: np.ndarray
 ) -> dict[Party, Hub]:
-    """Each gets its own silo's part of rank 0's `start`."""
+    """Make this rank's hubs, each with its own silo's part of rank 0's `start`."""
     by_rank: list[dict[Party, Hub]] = [{} for _ in range(world.size)]
     for index, silo in enumerate(silos):
         by_rank[rank_of[Party(index)]][Party(index)] = Hub(start[silo.features])

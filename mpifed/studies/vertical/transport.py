@@ -1,4 +1,4 @@
-"""Carrying values between parties, wherever they are, and counting them."""
+"""Sending arrays between parties on any ranks, and counting the bytes."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from mpifed.studies.vertical.layout import Party
 Link = tuple[Party, Party]  # from, to
 
 
-class Post:
+class Transport:
     def __init__(
         self, world: World, rank_of: Mapping[Party, int], outputs: int, stopwatch: Stopwatch
     ) -> None:
@@ -20,14 +20,14 @@ class Post:
         self._stopwatch = stopwatch
         self.bytes_sent: Counter[str] = Counter()  # by this rank's parties, to any
 
-    def deliver(
-        self, tally: str, sent: Mapping[Link, np.ndarray], expected: Mapping[Link, int]
+    def exchange(
+        self, column: str, sent: Mapping[Link, np.ndarray], expected: Mapping[Link, int]
     ) -> dict[Link, np.ndarray]:
         """Send this rank's messages, and return those for it, whose rows `expected` gives.
 
         All that one rank has for another travels as one buffer, in the order of the links.
         """
-        self.bytes_sent[tally] += sum(values.nbytes for values in sent.values())
+        self.bytes_sent[column] += sum(values.nbytes for values in sent.values())
         here = self._world.rank
         with self._stopwatch.during("comm"):
             going, coming = self._by_rank(sent, end=1), self._by_rank(expected, end=0)
@@ -46,8 +46,8 @@ class Post:
             self._world.exchange(outgoing, incoming)
         return arrived
 
-    def meet(self) -> None:
-        """After computing, so that waiting for a slower rank does not count as communication."""
+    def barrier(self) -> None:
+        """Wait for all ranks, so that a slower one's computing does not count as communication."""
         with self._stopwatch.during("wait"):
             self._world.barrier()
 
