@@ -1,5 +1,6 @@
 """One run from its settings to its end, as every rank sees it."""
 
+import threading
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from functools import partial
@@ -30,11 +31,10 @@ class TrainingRank(GuardedRank):
     """A study that is one training run overrides `kind`, `begin` and `conclude`."""
 
     kind = "train"
+    _writer: RunWriter | None
 
     def __init__(self, world: World, given: Mapping[str, Any]) -> None:
         super().__init__(world, given)
-        self._began_after = 0
-        self._writer: RunWriter | None = None
         self._collectives: Collectives | None = None
         self.on_error: OnError | None = None
 
@@ -48,20 +48,25 @@ class TrainingRank(GuardedRank):
         if world.rank == 0:
             self._writer = RunWriter(job, requested, command_digest(self.given), self.kind)
             self.begin(job, self._writer)
-            self._began_after = job.rounds_done
         world.barrier()  # a resume rewinds the logs before any rank adds to them
         watchdog.begin(seconds_of(job.settings.timeout))
-        recorder = Recorder(job.folder, world.rank, job.rounds_done, job.settings.local_baseline)
-        self._collectives = Collectives(job, watchdog.stopping, recorder, self.on_error)
-        with closing(recorder), closing(self._collectives):
+        with ExitStack() as training:
+            finish = self.run_rounds(job, watchdog.stopping, training)
             if self._writer:
-                conclude = partial(self.conclude, job, self._writer, self._collectives)
-                finish = Server(job, self._collectives, self._writer, console).run(conclude)
                 console.summarise(job.settings, self._writer.manifest, self._writer.last_row)
-            else:
-                finish = self._collectives.follow()
         world.barrier()  # the folder is complete when any rank returns
         return finish
+
+    def run_rounds(self, job: Job, stopping: threading.Event, stack: ExitStack) -> Finish:
+        """Run the server on rank 0, and a worker elsewhere. `stack` closes the trainer."""
+        rank, has_baseline = self.world.rank, job.settings.local_baseline
+        with closing(Recorder(job.folder, rank, job.rounds_done, has_baseline)) as recorder:
+            collectives = self._collectives = Collectives(job, stopping, recorder, self.on_error)
+            stack.callback(collectives.close)
+            if not self._writer:
+                return collectives.follow()
+            conclude = partial(self.conclude, job, self._writer, collectives)
+            return Server(job, collectives, self._writer, self.console).run(conclude)
 
     def prepare(self, requested: Settings, stack: ExitStack) -> Job:
         return setup.prepare(self.world, requested, self.console, stack)
@@ -72,18 +77,5 @@ class TrainingRank(GuardedRank):
     def conclude(self, job: Job, writer: RunWriter, collectives: Collectives) -> None:
         """On rank 0, after the last round, while the workers still take commands."""
 
-    def save_stopped(self) -> None:
-        if self._writer:
-            self._writer.save("stopped")
-
-    def save_failed(self, error: str) -> None:
-        if self._writer:
-            self._writer.fail(error)
-        else:  # rank 0 is gone, or never got to write
-            super().save_failed(error)
-
     def whereabouts(self) -> str:
         return f"in round {self._collectives.round}" if self._collectives else super().whereabouts()
-
-    def has_advanced(self) -> bool:
-        return bool(self._writer and self._writer.state.rounds_done > self._began_after)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from mpifed.results import provenance
 from mpifed.runtime.setup import prepare as setup
 from mpifed.runtime.setup import resume
 from mpifed.runtime.setup.components import checked
-from mpifed.studies.valuation.meaning import check_not_private
+from mpifed.studies.valuation.compatibility import check_not_private
 from mpifed.studies.valuation.methods import METHODS
 from mpifed.studies.valuation.options import DEFAULTS, OWN, RECORD_FLAGS, Options, default_utility
 from mpifed.studies.valuation.replay import History
@@ -40,22 +40,17 @@ class Request:
     @property
     def digest(self) -> str:
         """The same for two requests of which one may resume the other."""
-        values, options = self.settings.to_dict(), self.options
-        asked = [_essence(options.method), options.utility, options.source, self.settings.name]
+        values, options, name = self.settings.to_dict(), self.options, self.settings.name
+        asked = [_without_orders(options.method), options.utility, options.source, name]
         return hashlib.sha256(repr([*asked, *map(values.get, _BINDING)]).encode()).hexdigest()[:16]
 
     def first_change(self, manifest: Mapping[str, Any]) -> str | None:
         """The first setting with a bearing on the utilities that a valuation had otherwise."""
         utility = self.options.utility or default_utility(manifest["data"]["task"])
-        asked, stored = dataclasses.replace(self.options, utility=utility), _options_in(manifest)
-        for key, field in OWN.items():
-            new, old = getattr(asked, field.name), getattr(stored, field.name)
-            if not field.metadata["free"] and _essence(new) != _essence(old):
-                return f"{flag(key)} {old or 'unset'}"
-        changes = (
-            resume.stored_otherwise(key, getattr(self.settings, key), manifest) for key in _BINDING
-        )
-        return next(filter(None, changes), None)
+        asked = dataclasses.replace(self.options, utility=utility)
+        for was, _ in _changed_options(asked, _options_in(manifest)):
+            return was
+        return resume.first_change({k: getattr(self.settings, k) for k in _BINDING}, manifest)
 
     def with_metric(self) -> Settings:
         """The settings, with the utility among their metrics."""
@@ -69,7 +64,7 @@ class Request:
         return dataclasses.replace(settings, metrics=Specs([*settings.metrics, Spec(utility)]))
 
 
-def understand(given: Mapping[str, Any], note: Callable[[str], None]) -> Request:
+def make_request(given: Mapping[str, Any], note: Callable[[str], None]) -> Request:
     own = {OWN[key].name: value for key, value in given.items() if key in OWN}
     own |= {"source": str(_run_in(own["source"]))} if "source" in own else {}
     options = Options(**own)
@@ -121,12 +116,10 @@ def _resumed(folder: Path, asked: Options, given: dict[str, Any]) -> Request:
     settings = dataclasses.replace(setup.checked_settings(given, KIND), resume=None)
     _check_same(given, _LENGTH, folder, "and a resume cannot change that")
     was, stored = manifest["value"], _options_in(manifest)
-    for key, field in OWN.items():
-        new, old = getattr(asked, field.name), getattr(stored, field.name)
-        if new and not field.metadata["free"] and _essence(new) != _essence(old):
+    for old, new in _changed_options(asked, stored):
+        if new:
             raise InputError(
-                f"{folder} was run with {flag(key)} {old or 'unset'}, and a resume cannot change "
-                f"that to {new}."
+                f"{folder} was run with {old}, and a resume cannot change that to {new}."
             )
     history = _history(Path(stored.source)) if stored.source else None
     if history and was["source"] != history.identity:
@@ -142,7 +135,15 @@ def _options_in(manifest: Mapping[str, Any]) -> Options:
     return Options(method=Spec.parse(was["method"]), utility=was["utility"], source=was["from"])
 
 
-def _essence(value: Any) -> Any:
+def _changed_options(asked: Options, stored: Options) -> Iterator[tuple[str, Any]]:
+    """Each option that differs, as a flag with the stored value, and the value asked for."""
+    for key, field in OWN.items():
+        new, old = getattr(asked, field.name), getattr(stored, field.name)
+        if not field.metadata["free"] and _without_orders(new) != _without_orders(old):
+            yield f"{flag(key)} {old or 'unset'}", new
+
+
+def _without_orders(value: Any) -> Any:
     """An option without what a resume may change: more orders need only more utilities."""
     if not isinstance(value, Spec):
         return value

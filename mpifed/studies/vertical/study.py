@@ -14,16 +14,16 @@ from mpifed.cluster import resources
 from mpifed.cluster.watchdog import Watchdog
 from mpifed.cluster.world import World
 from mpifed.core.settings import seconds_of
+from mpifed.results.recorder import TIME_LOGS, LogFiles
 from mpifed.runtime.common.messages import Finish
 from mpifed.runtime.common.stopwatch import Stopwatch
 from mpifed.runtime.failures import GuardedRank
 from mpifed.runtime.setup.new_folder import new_folder
-from mpifed.studies.time_logs import TimeLogs
-from mpifed.studies.vertical import resume, setup
+from mpifed.studies.vertical import setup
 from mpifed.studies.vertical.descent import Descent, step_of
-from mpifed.studies.vertical.post import Post
-from mpifed.studies.vertical.records import Records
+from mpifed.studies.vertical.records import VerticalWriter
 from mpifed.studies.vertical.setup import Job
+from mpifed.studies.vertical.transport import Transport
 
 # What a rank tells the simulator after a round: its hubs' coefficients, and the bytes sent.
 Report = tuple[dict[int, np.ndarray], Counter[str]]
@@ -35,11 +35,12 @@ def check(given: Mapping[str, Any], ranks: int) -> None:
 
 
 class VerticalRank(GuardedRank):
+    _writer: VerticalWriter | None
+
     def __init__(self, world: World, given: Mapping[str, Any]) -> None:
         super().__init__(world, given)
-        self._records: Records | None = None
         self._round: int | None = None
-        self._began_after, self._lap_began = 0, 0.0
+        self._lap_began = 0.0
 
     def take_part(self, watchdog: Watchdog, stack: ExitStack) -> Finish:
         world = self.world
@@ -48,38 +49,24 @@ class VerticalRank(GuardedRank):
         job = setup.prepare(world, requested, self.console, stack)
         self.folder = folder = world.from_root(lambda: self._folder_for(job, stack))
         if world.rank == 0:
-            self._records = Records(job, folder, requested, resume.digest(self.given))
-            self._began_after = job.rounds_done
+            self._writer = VerticalWriter(job, folder, requested, setup.command_digest(self.given))
         world.barrier()  # a resume rewinds the logs before any rank adds to them
         watchdog.begin(seconds_of(job.settings.timeout))
         with (
-            closing(TimeLogs(folder, world.rank, job.rounds_done)) as logs,
+            closing(LogFiles(folder, world.rank, TIME_LOGS, job.rounds_done)) as logs,
             self.console.progress(job.rounds_done, job.settings.rounds) as show,
         ):
             finish = self._run_rounds(job, watchdog, logs, show)
         peaks = world.gather(resources.peak_rss_mb())
-        if self._records:
-            self._records.close(finish.status, finish.error, peaks)
+        if self._writer:
+            self._writer.close(finish.status, finish.error, peaks)
             if finish.status == "finished":
-                self._summarise(job, self._records)
+                self._summarise(job, self._writer)
         world.barrier()  # the folder is complete when any rank returns
         return finish
 
-    def save_stopped(self) -> None:
-        if self._records:
-            self._records.save("stopped")
-
-    def save_failed(self, error: str) -> None:
-        if self._records:
-            self._records.fail(error)
-        else:  # rank 0 is gone, or never got to write
-            super().save_failed(error)
-
     def whereabouts(self) -> str:
         return f"in round {self._round}" if self._round else super().whereabouts()
-
-    def has_advanced(self) -> bool:
-        return bool(self._records and self._records.rounds_done > self._began_after)
 
     def _folder_for(self, job: Job, stack: ExitStack) -> Path:
         settings = job.settings
@@ -91,23 +78,23 @@ class VerticalRank(GuardedRank):
         self,
         job: Job,
         watchdog: Watchdog,
-        logs: TimeLogs,
+        logs: LogFiles,
         show: Callable[[Mapping[str, Any]], None],
     ) -> Finish:
         world, settings, stopwatch = self.world, job.settings, Stopwatch()
-        if job.rounds_done and (error := world.broadcast(self._recall(job))):
+        if job.rounds_done and (error := world.broadcast(self._restore(job))):
             return Finish("failed", error)
-        post = Post(world, job.rank_of, job.matrix.outputs, stopwatch)
-        descent = Descent(settings, job.silos, job.owners, job.hubs, job.clients, post)
+        transport = Transport(world, job.rank_of, job.matrix.outputs, stopwatch)
+        descent = Descent(settings, job.silos, job.owners, job.hubs, job.clients, transport)
         self._lap_began = time.perf_counter()
         for number in range(job.rounds_done + 1, settings.rounds + 1):
             self._round = number
             descent.run_round(number)
             own = {party.silo: hub.coefficients for party, hub in job.hubs.items()}
             with stopwatch.during("comm"):
-                reports = world.gather((own, post.bytes_sent))
-            post.bytes_sent = Counter()
-            row, finish = self._conclude(job, number, reports) if reports else ({}, None)
+                reports = world.gather((own, transport.bytes_sent))
+            transport.bytes_sent = Counter()
+            row, finish = self._record_round(job, number, reports) if reports else ({}, None)
             if "objective" in row and not finish:
                 show(row | {"train_loss": row["objective"]})
             if not finish and watchdog.stopping.is_set() and number < settings.rounds:
@@ -119,38 +106,38 @@ class VerticalRank(GuardedRank):
                 return finish
         return Finish("finished")
 
-    def _recall(self, job: Job) -> str | None:
+    def _restore(self, job: Job) -> str | None:
         """On rank 0: bring the monitor up to date, and give the error of a run that diverged."""
-        if not (job.monitor and self._records):
+        if not (job.monitor and self._writer):
             return None
-        return job.monitor.recall(self._records.objectives(), self._records.coefficients)
+        return job.monitor.restore(self._writer.read_rounds(), self._writer.state.coefficients)
 
-    def _conclude(
+    def _record_round(
         self, job: Job, number: int, reports: list[Report]
     ) -> tuple[dict[str, Any], Finish | None]:
-        """On rank 0: put the model together, look at it, and record the round."""
-        assert job.monitor and self._records
+        """On rank 0: assemble the model, evaluate it if due, and record the round."""
+        assert job.monitor and self._writer
         coefficients, sent = np.empty((job.matrix.width, job.matrix.outputs)), Counter[str]()
         for by_silo, own_sent in reports:
             sent.update(own_sent)
             for silo, values in by_silo.items():
                 coefficients[job.silos[silo].features] = values
         ended = time.perf_counter()
-        scores, error = job.monitor.look(number, coefficients)
+        scores, error = job.monitor.observe(number, coefficients)
         seconds, self._lap_began = ended - self._lap_began, time.perf_counter()
         row = {"round": number, "lr": step_of(job.settings, number), **scores, **sent}
         row |= {"seconds": seconds, "eval_seconds": self._lap_began - ended}
         if not error or math.isfinite(scores.get("objective", math.nan)):
-            self._records.commit(row, coefficients)
+            self._writer.commit(row, coefficients)
         return row, Finish("failed", error) if error else None
 
-    def _summarise(self, job: Job, records: Records) -> None:
+    def _summarise(self, job: Job, writer: VerticalWriter) -> None:
         assert job.monitor
-        self.console.say(f"finished at round {records.rounds_done}")
-        scores = job.monitor.scores(records.coefficients)
+        self.console.say(f"finished at round {writer.state.rounds_done}")
+        scores = job.monitor.scores(writer.state.coefficients)
         for title, values in (
             ("scores", scores),
-            ("central", records.manifest["vertical"]["optimum"]),
+            ("central", writer.manifest["vertical"]["optimum"]),
         ):
             if values:
                 shown = (
@@ -159,5 +146,5 @@ class VerticalRank(GuardedRank):
                     if not math.isnan(value)
                 )
                 self.console.say(f"{title:<9}{'  '.join(shown)}")
-        self.console.say(f"weights  sha256 {records.manifest['weights_sha256']}")
-        self.console.note(job.monitor.doubt())
+        self.console.say(f"weights  sha256 {writer.manifest['weights_sha256']}")
+        self.console.note(job.monitor.convergence_note())
