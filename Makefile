@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 MPIRUN ?= $(BIN)/mpirun
 CUDA := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo ,cuda)
 
-.PHONY: run test test-openmpi lint docs bench bench-gpu help
+.PHONY: run test test-gpu test-openmpi lint docs bench bench-gpu help
 
 run: $(VENV)/.base  ## train on 8 ranks and draw the run; ARGS="--model cnn" adds flags
 	run=$$($(MPIRUN) -n $(RANKS) $(BIN)/python -m mpifed.train $(ARGS)) && \
@@ -14,7 +14,12 @@ run: $(VENV)/.base  ## train on 8 ranks and draw the run; ARGS="--model cnn" add
 	$(BIN)/python -m mpifed.plot "$$run"
 
 test: $(VENV)/.dev  ## run the tests; ARGS goes to pytest
-	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+	KERAS_BACKEND=tensorflow $(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+	KERAS_BACKEND=jax $(BIN)/python -m pytest -n 2 --dist loadfile -m backends $(ARGS) || [ $$? = 5 ]
+
+test-gpu: $(VENV)/.dev  ## run the engine's tests on a GPU, under JAX or under KERAS_BACKEND
+	MPIFED_TEST_GPU=1 KERAS_BACKEND=$${KERAS_BACKEND:-jax} $(BIN)/python -m pytest -n 4 \
+		-m "gpu or backends" tests/engine $(ARGS)
 
 test-openmpi: $(VENV)/.dev  ## run the MPI tests again under Debian's Open MPI
 	OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 \
@@ -55,6 +60,6 @@ $(VENV)/.base: setup.cfg | $(BIN)/python
 	touch $@
 
 $(VENV)/.dev: setup.cfg | $(BIN)/python
-	$(BIN)/python -m pip install --compile -e '.[mpich,dev$(CUDA)]'
+	$(BIN)/python -m pip install --compile -e '.[mpich,jax,dev$(CUDA)]'
 	$(BIN)/python -m compileall -q mpifed
 	touch $@ $(VENV)/.base

@@ -20,7 +20,7 @@ from mpifed.data.batches import Batcher, step_counts
 from mpifed.data.federation import Federation, Prepared
 from mpifed.runtime.common.scheduling import assign
 from mpifed.runtime.server.loop import Server
-from mpifed.runtime.setup.prepare import checked_settings
+from mpifed.runtime.setup.settings import checked_settings
 
 
 class Fitter:

@@ -23,7 +23,7 @@ from mpifed.report.figures import sections
 from mpifed.report.options import Options
 from mpifed.results import lock
 from mpifed.results.finding import find_runs
-from mpifed.runtime.setup.prepare import checked_settings
+from mpifed.runtime.setup.settings import checked_settings
 
 BACKEND = backends.choose("auto")  # that of KERAS_BACKEND, if it is set
 LANES = 3 if BACKEND == "jax" else None

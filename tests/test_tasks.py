@@ -43,7 +43,7 @@ def test_a_study_of_sites_with_a_rare_outcome(train, keras, tmp_path):
     model = run.model()
 
     def risk(encoded):
-        return keras.ops.softmax(model(encoded)).numpy()[:, 1]
+        return np.asarray(keras.ops.softmax(model(encoded)))[:, 1]
 
     for split, by_client in (("val", stored.val_rows()), ("test", stored.own_test_rows())):
         for client, rows in by_client.items():
@@ -90,7 +90,7 @@ def test_class_weights_and_a_single_unit_train_as_in_keras(train, keras, activat
     model.compile(keras.optimizers.SGD(0.05), keras.losses.BinaryCrossentropy(not activation))
     model.train_on_batch(x, y, class_weight={0: 30 / 48, 1: 30 / 12})
     assert_close(run.weights(), model.get_weights())
-    guesses = model(x).numpy()[:, 0] > (0.5 if activation else 0)
+    guesses = np.asarray(model(x))[:, 0] > (0.5 if activation else 0)
     assert run.rounds.test_accuracy[0] == pytest.approx((guesses == y).mean())
 
 
@@ -126,7 +126,7 @@ def test_padding_counts_in_neither_loss_nor_accuracy(train, keras, monkeypatch, 
     run = train(
         dataset=((x, y), (x, y)), model=model, lr=0, clients=1, batch_size=5, metrics="recall"
     )
-    odds = np.exp(model(x).numpy())[y > 0]
+    odds = np.exp(np.asarray(model(x)))[y > 0]
     loss = -np.log(odds[np.arange(len(odds)), y[y > 0]] / odds.sum(1)).mean()
     row = run.rounds.iloc[0]
     assert [row.train_loss, row.test_loss] == pytest.approx([loss, loss], 1e-5)
@@ -150,6 +150,7 @@ def test_fine_tuning_the_head_of_a_frozen_application(train):
     assert_close(run.predict(images.astype(float), model=model), expected)
 
 
+@pytest.mark.only("tensorflow")
 def test_clients_of_any_size_cause_no_new_tracing(train, keras):
     traces = []
 

@@ -97,7 +97,9 @@ def test_one_client_is_plain_keras_on_the_same_batches(train, keras, model, opti
     assert all(run.weights()[i].tobytes() == run.weights(0)[i].tobytes() for i in frozen)
 
 
-@pytest.mark.parametrize("model", ["noisy", "unseeded"])
+@pytest.mark.parametrize(
+    "model", ["noisy", pytest.param("unseeded", marks=pytest.mark.only("tensorflow"))]
+)
 def test_nothing_of_one_client_reaches_the_next(train, model):
     common = {"model": own(model), "optimizer": "adam", "partition": shards(30, 30)}
     after_another = train(**common, save_updates=True).updates(1)

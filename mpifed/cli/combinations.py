@@ -9,8 +9,8 @@ from mpifed.core.settings import parse_values
 from mpifed.data.federation import Federation, Prepared
 from mpifed.methods.algorithms import ALGORITHMS
 from mpifed.methods.samplers import SAMPLERS
-from mpifed.runtime.setup.prepare import checked_settings
 from mpifed.runtime.setup.resolve import fit_to_data
+from mpifed.runtime.setup.settings import checked_settings
 
 Choice = dict[str, Any]
 

@@ -18,8 +18,9 @@ from mpifed.runtime.common.messages import Finish
 from mpifed.runtime.failures import GuardedRank
 from mpifed.runtime.records.writer import RunWriter
 from mpifed.runtime.server.loop import Server
-from mpifed.runtime.setup import prepare as setup
+from mpifed.runtime.setup.prepare import prepare
 from mpifed.runtime.setup.resume import command_digest
+from mpifed.runtime.setup.settings import agreed_settings
 
 
 def federate(world: World, given: Mapping[str, Any]) -> Path:
@@ -40,7 +41,7 @@ class TrainingRank(GuardedRank):
 
     def take_part(self, watchdog: Watchdog, stack: ExitStack) -> Finish:
         world, console = self.world, self.console
-        requested = setup.agreed_settings(world, self.given, console, self.kind)
+        requested = agreed_settings(world, self.given, console, self.kind)
         job = self.prepare(requested, stack)
         self.folder = job.folder
         if self.is_command:  # only now, so that what preparing the data took is given back
@@ -69,7 +70,7 @@ class TrainingRank(GuardedRank):
             return Server(job, collectives, self._writer, self.console).run(conclude)
 
     def prepare(self, requested: Settings, stack: ExitStack) -> Job:
-        return setup.prepare(self.world, requested, self.console, stack)
+        return prepare(self.world, requested, self.console, stack)
 
     def begin(self, job: Job, writer: RunWriter) -> None:
         """On rank 0, before the first round of this start."""

@@ -27,7 +27,7 @@ from mpifed.core.config import read_config
 from mpifed.core.errors import InputError
 from mpifed.core.settings import FIELDS
 from mpifed.data.named import DATASETS
-from mpifed.runtime.setup.prepare import checked_settings
+from mpifed.runtime.setup.settings import checked_settings
 
 TINY = {
     "train": ["--rounds", "2", "--threads", "1"],

@@ -130,20 +130,15 @@ def test_an_optimisers_state_goes_on_and_idle_steps_leave_it_alone(keras):
 def test_every_optimiser_takes_the_steps_that_keras_takes(keras, name):
     options = list(ENGINES.values())[1][1]
     made = trainer(reference.builder("nothing"), optimizer=name, **options)
-    start = made.weights().flat
+    start, layout = made.weights().flat, made.weights().layout
     trained = made.train(clients(SHARDS[:2], start), Wanted(total=False, updates=[0, 1]))
     for k, shard in enumerate(SHARDS[:2]):
-        tensors = [
-            keras.Variable(array, name=tensor.name.rpartition("/")[2])
-            for array, tensor in zip(
-                made.weights().arrays(), made.weights().layout.tensors, strict=True
-            )
-        ]
+        tensors = [keras.Variable(array.copy()) for array in layout.unflatten(start).values()]
         optimizer, flat = OPTIMIZERS.entries[name](learning_rate=LR), start
         for first in range(*shard, 10):
             own = slice(first, min(first + 10, shard[1]))
             gradient = -reference.train("nothing", flat, X[own], Y[own], lr=1)[0].astype("f4")
-            parts = made.weights().layout.unflatten(gradient).values()
+            parts = layout.unflatten(gradient).values()
             optimizer.apply(list(map(keras.ops.convert_to_tensor, parts)), tensors)
             flat = np.concatenate([tensor.numpy() for tensor in tensors], axis=None)
         close(trained.updates[k], flat - start, atol=2e-3 if name == "muon" else 1e-4)

@@ -93,12 +93,9 @@ def own_step(input_shape, num_classes):
 
 class UnseededNoise(layers.Layer):
     def call(self, x):
-        x += keras.random.normal(keras.ops.shape(x))
-        if keras.backend.backend() == "tensorflow":
-            import tensorflow as tf
+        import tensorflow as tf
 
-            x += tf.random.uniform(tf.shape(x))
-        return x
+        return x + keras.random.normal(tf.shape(x)) + tf.random.uniform(tf.shape(x))
 
 
 def unseeded(input_shape, num_classes):

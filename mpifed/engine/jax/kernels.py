@@ -13,6 +13,7 @@ import keras
 from keras.src.backend.jax import rnn
 from keras.src.backend.jax.ops import nn
 
+_MOST_PATCH_VALUES = 49  # of a channel; the patches take that many times the input's memory
 _MOST_POOLED_VALUES = 9
 _keras_conv, _keras_max_pool = nn.conv, nn.max_pool
 _keras_moments = keras.layers.BatchNormalization._moments
@@ -49,7 +50,9 @@ def conv(
     """A convolution as a product with the patches. Under vmap, Keras' becomes a grouped one."""
     *window, channels, _ = kernel.shape
     is_plain = inputs.shape[-1] == channels and set(keras.tree.flatten(dilation_rate)) == {1}
-    if not (is_plain and _has_channels_last(data_format)):
+    if not (
+        is_plain and _has_channels_last(data_format) and math.prod(window) <= _MOST_PATCH_VALUES
+    ):
         return _keras_conv(inputs, kernel, strides, padding, data_format, dilation_rate)
     kernel = keras.ops.convert_to_tensor(kernel)
     inputs = keras.ops.convert_to_tensor(inputs, kernel.dtype)

@@ -36,11 +36,11 @@ def with_gradient(
         values, backward = jax.vjp(lambda x: logits(x)[:, label], x)
         return values, backward(jnp.ones_like(values))[0]
 
-    # An input that is only looked up, as by an Embedding, has a gradient that ignores its values.
+    # An input that is only looked up, as by an Embedding, has no part in the linearised function.
     x = jnp.asarray(sample, jnp.float32)
-    tangents = jax.jvp(logits, (x,), (jnp.full_like(x, jnp.nan),))[1]
-    looks_up = not jnp.isnan(tangents).any() and np.issubdtype(sample.dtype, np.integer)
-    return None if looks_up else jax.jit(chosen)
+    linear = jax.make_jaxpr(jax.linearize(logits, x)[1])(x).jaxpr
+    is_used = any(own is linear.invars[0] for step in linear.eqns for own in step.invars)
+    return jax.jit(chosen) if is_used else None
 
 
 def _last_squashing(output: Callable[[], jax.Array], names: tuple[str, ...]) -> int | None:

@@ -17,7 +17,10 @@ def set_environment() -> None:
 def start(device: Device) -> bool:
     """Tells whether it sees a GPU."""
     import jax
+    from keras.src.utils.module_utils import tensorflow
 
+    # Keras would import it later just to see if it is there. It looks once, and now it is hidden.
+    _ = tensorflow.available
     # XLA sizes its pool of threads as JAX starts, and splits sums by that size.
     os.environ["PJRT_NPROC"] = str(device.op_threads)
     jax.config.update("jax_cpu_enable_async_dispatch", False)  # each of our threads computes itself

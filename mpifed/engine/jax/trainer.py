@@ -82,7 +82,8 @@ class JaxTrainer(KerasTrainer):
             self._programs = programs
 
     def train(self, clients: ClientBatch, wanted: Wanted) -> Trained:
-        total, metrics, updates, optimizer_states = None, [], {}, []
+        total, metrics, optimizer_states = None, [], []
+        updates: dict[int, np.ndarray] = {}
         with self._computing():
             for first in range(0, len(clients), self.lanes):
                 part = clients[first : first + self.lanes]
@@ -148,7 +149,7 @@ class JaxTrainer(KerasTrainer):
         seeds, kept = self._filled(clients.seeds), self._stacked(clients.optimizer_states)
         states, terms = self._programs.begin(start, self._fresh, kept, seeds, terms)
         cut = segments.padded_segments if self._model.can_pad else segments.exact_segments
-        running: list[jax.Array] = []
+        running = None
         for width, firsts, sizes in cut(clients.batch_sizes, self.config.batch_size, self._length):
             counts, sizes = np.count_nonzero(sizes, axis=1), np.pad(sizes, ((0, idle), (0, 0)))
             own = zip(clients.data, firsts.tolist(), (firsts + counts).tolist(), strict=True)
@@ -157,7 +158,8 @@ class JaxTrainer(KerasTrainer):
             inputs = self._frozen, batches, sizes, np.float32(clients.lr), terms
             states, done = self._programs.advance(states, *inputs)
             # The host reads the next segment while the device works, but never gets further ahead.
-            running = [*jax.block_until_ready(running[:-1]), *running[-1:], done][-2:]
+            jax.block_until_ready(running)
+            running = done
         return states
 
     def _test(

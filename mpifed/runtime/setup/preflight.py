@@ -8,8 +8,8 @@ from mpifed.core.settings import Settings
 from mpifed.data.federation import Federation, Prepared
 from mpifed.results.folder import check_writable
 from mpifed.runtime.common.evaluation import Evaluation
-from mpifed.runtime.setup.prepare import checked_settings
 from mpifed.runtime.setup.resolve import ResolvedRun, fit_to_data
+from mpifed.runtime.setup.settings import checked_settings
 
 
 def check(given: Mapping[str, Any], ranks: int) -> None:

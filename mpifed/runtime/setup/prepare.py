@@ -2,24 +2,21 @@
 
 import dataclasses
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from mpifed.cluster import placement, resources
 from mpifed.cluster.placement import Place
 from mpifed.cluster.world import World
-from mpifed.core.config import absolute, map_paths
 from mpifed.core.errors import InputError
-from mpifed.core.layout import Weights
 from mpifed.core.settings import Settings
-from mpifed.core.trainer import Trainer
+from mpifed.core.specs import Spec
 from mpifed.data.federation import Federation, Prepared
 from mpifed.engine import backends
-from mpifed.engine.tensorflow_calls import refusing_tensorflow
-from mpifed.results import checkpoints, lock, weight_files
 from mpifed.results import folder as names
+from mpifed.results import lock, weight_files
 from mpifed.results.checkpoints import Checkpoint
 from mpifed.runtime.common.client_state import check_files
 from mpifed.runtime.common.evaluation import Evaluation
@@ -27,33 +24,10 @@ from mpifed.runtime.common.job import Job
 from mpifed.runtime.common.method import make_method
 from mpifed.runtime.records.console import Console
 from mpifed.runtime.setup import initial_weights, resume
-from mpifed.runtime.setup.components import checked
 from mpifed.runtime.setup.new_folder import new_folder
 from mpifed.runtime.setup.resolve import ResolvedRun, fit_to_data
-from mpifed.runtime.setup.trainer import make_trainer, resolve_engine
+from mpifed.runtime.setup.trainer import agreed_lanes, load_trainer, make_trainer, resolve_engine
 from mpifed.runtime.steps.chain import with_pipelines
-
-
-def checked_settings(given: Mapping[str, Any], kind: str = "train") -> Settings:
-    """The settings, with those of the run to resume. `--resume auto` counts as a new run."""
-    named = {key: value for key, value in given.items() if (key, value) != ("resume", "auto")}
-    return checked(resume.settings_for(map_paths(named, absolute), kind))
-
-
-def agreed_settings(
-    world: World, given: Mapping[str, Any], console: Console, kind: str = "train"
-) -> Settings:
-    settings = world.together(lambda: checked_settings(given, kind))
-    if given.get("resume") != "auto":
-        return settings
-    found = world.from_root(
-        lambda: resume.find_own_run(settings, kind, resume.command_digest(given), console.note)
-    )
-    return (
-        world.together(lambda: checked_settings({**given, "resume": found}, kind))
-        if found
-        else settings
-    )
 
 
 class Survey(NamedTuple):
@@ -111,7 +85,7 @@ def make_job(
     algorithm, place = training.strategy.algorithm, places[world.rank]
     workers = [each.rank for each in places if each.threads]
     trainer = world.together(lambda: make_trainer(settings, algorithm, data, place, len(workers)))
-    lanes, description = _engine_of(world, workers[0], trainer)
+    lanes, description = agreed_lanes(world, trainer)
     settings = dataclasses.replace(settings, lanes=lanes)
     console.describe_engine(settings, description, places, training.cohort_size)
     start = initial_weights.share(world, workers[0], trainer, stored.weights if stored else None)
@@ -121,7 +95,7 @@ def make_job(
         console.note("ε does not cover the table's categories and scaling, fitted on all rows.")
     if method.is_personal and not settings.holdout:
         console.note("personal models are scored on --holdout rows, and this run has none.")
-    world.together(lambda: _load(trainer, start, settings.backend))
+    world.together(lambda: load_trainer(trainer, start, settings.backend))
     folder = folder or world.from_root(
         lambda: new_folder(settings.results, settings.name, data.name, world.size, stack)
     )
@@ -156,23 +130,10 @@ def noting_warnings(world: World, console: Console) -> Iterator[None]:
             console.note(note)
 
 
-def _engine_of(world: World, first_worker: int, trainer: Trainer | None) -> tuple[int, str]:
-    """The first worker's lanes and its description. A default may differ by the kind of GPU."""
-    own = world.all_gather(trainer and (trainer.lanes, trainer.describe()))
-    first = own[first_worker]
-    assert first is not None
-    if fewer := [other[0] for other in own if other and other[0] != first[0]]:
-        lanes = min(first[0], *fewer)
-        raise InputError(
-            f"the ranks' devices suit different numbers of lanes. Give --lanes {lanes}."
-        )
-    return first
-
-
-def _load(trainer: Trainer | None, start: Weights, backend: str) -> None:
-    if trainer:
-        with refusing_tensorflow(backend):
-            trainer.load(start)
+def check_same_data(world: World, fingerprint: str, dataset: Spec | None) -> None:
+    fingerprints = world.all_gather(fingerprint)
+    if others := [rank for rank, own in enumerate(fingerprints) if own != fingerprints[0]]:
+        raise InputError(f"rank {others[0]} finds other data in {dataset} than rank 0.")
 
 
 def _load_data(world: World, settings: Settings, workers: int) -> Federation:
@@ -185,9 +146,7 @@ def _load_data(world: World, settings: Settings, workers: int) -> Federation:
         )
 
     data = world.together(open_here)
-    fingerprints = world.all_gather(data.fingerprint)
-    if others := [rank for rank, own in enumerate(fingerprints) if own != fingerprints[0]]:
-        raise InputError(f"rank {others[0]} finds other data in {settings.dataset} than rank 0.")
+    check_same_data(world, data.fingerprint, settings.dataset)
     return data
 
 
@@ -199,10 +158,8 @@ def _check_and_read(settings: Settings, data: Federation) -> Checkpoint | None:
         return Checkpoint(weight_files.read_weights(own_file)[0]) if own_file else None
     folder = Path(settings.resume)
     resume.check_unchanged(folder, settings, data.fingerprint)
-    checkpoint, damage = checkpoints.read(folder)
+    checkpoint, damage = resume.read_checkpoint(folder, settings.rounds)
     check_files(folder, checkpoint.part("clients"))
     if damage:
         warnings.warn(damage, stacklevel=1)
-    if settings.rounds < (done := checkpoint.rounds_done):
-        raise InputError(f"--rounds is {settings.rounds}, but {folder} has done {done}.")
     return checkpoint

@@ -9,7 +9,9 @@ import numpy as np
 
 from mpifed import engine
 from mpifed.cluster.placement import Place
+from mpifed.cluster.world import World
 from mpifed.core.errors import InputError
+from mpifed.core.layout import Weights
 from mpifed.core.settings import Settings
 from mpifed.core.trainer import Trainer
 from mpifed.data import batches, cache
@@ -76,6 +78,21 @@ def make_trainer(
     )
     with refusing_tensorflow(settings.backend):
         return engine.create(config)
+
+
+def agreed_lanes(world: World, trainer: Trainer | None) -> tuple[int, str]:
+    """The workers' lanes, and the first worker's description of its engine."""
+    gathered = world.all_gather((trainer.lanes, trainer.describe()) if trainer else None)
+    workers = list(filter(None, gathered))
+    if (fewest := min(workers)[0]) != max(workers)[0]:
+        raise InputError(f"the ranks' GPUs suit different numbers of lanes. Give --lanes {fewest}.")
+    return workers[0]
+
+
+def load_trainer(trainer: Trainer | None, start: Weights, backend: str) -> None:
+    if trainer:
+        with refusing_tensorflow(backend):
+            trainer.load(start)
 
 
 def _usual_group(settings: Settings, cohort: int, population: int) -> int:

@@ -12,7 +12,7 @@ from mpifed.core.settings import flag, parse_values, plain
 from mpifed.data.loading import store_dataset
 from mpifed.data.store import Store
 from mpifed.results import folder as names
-from mpifed.runtime.setup import prepare as setup
+from mpifed.runtime.setup.settings import checked_settings
 from mpifed.studies.incentive.population import Population
 from mpifed.studies.incentive.settings import ALL, OWN, Market
 
@@ -46,7 +46,7 @@ class Request:
 
 
 def make_request(given: Mapping[str, Any], ranks: int) -> Request:
-    settings = setup.checked_settings(_for_training(given), KIND)
+    settings = checked_settings(_for_training(given), KIND)
     own = {key: value for key, value in given.items() if key in OWN}
     if settings.resume:
         stored = names.read_manifest(Path(settings.resume))[KIND]

@@ -19,7 +19,7 @@ from mpifed.runtime.common.messages import Finish
 from mpifed.runtime.records.writer import RunWriter
 from mpifed.runtime.run import TrainingRank
 from mpifed.runtime.setup import preflight
-from mpifed.runtime.setup import prepare as setup
+from mpifed.runtime.setup.settings import checked_settings
 from mpifed.studies.incentive.request import KIND, make_request
 from mpifed.studies.incentive.settings import ALL
 
@@ -29,7 +29,7 @@ _CONTRIBUTION_ROWS = ("cost", "payoff_scale", "b_local", "b_local_mapped", "b_fe
 def check(given: Mapping[str, Any], ranks: int) -> None:
     """Refuse bad settings and prepare the data, without MPI or TensorFlow."""
     as_training = make_request(given, ranks).as_training(given)
-    preflight.training_on(setup.checked_settings(as_training, KIND), ranks)
+    preflight.training_on(checked_settings(as_training, KIND), ranks)
 
 
 class IncentiveRank(TrainingRank):

@@ -19,7 +19,7 @@ from mpifed.results.files import write_text
 from mpifed.runtime.common.job import Job
 from mpifed.runtime.records.console import Console, scores_text
 from mpifed.runtime.run import TrainingRank
-from mpifed.runtime.setup import prepare as setup
+from mpifed.runtime.setup.prepare import prepare
 
 
 class CellRank(TrainingRank):
@@ -65,7 +65,7 @@ class CellRank(TrainingRank):
 
     def prepare(self, requested: Settings, stack: ExitStack) -> Job:
         self.world.together(lambda: self._check_code(requested))
-        return setup.prepare(self.world, requested, self.console, stack, self.home, self._places)
+        return prepare(self.world, requested, self.console, stack, self.home, self._places)
 
     def _check_code(self, settings: Settings) -> None:
         if provenance.fingerprint_code(settings) != self._code:

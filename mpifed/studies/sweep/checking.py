@@ -25,8 +25,8 @@ from mpifed.results import provenance, weight_files
 from mpifed.runtime.common.method import make_method
 from mpifed.runtime.records.columns import score_columns
 from mpifed.runtime.setup import initial_weights, preflight
-from mpifed.runtime.setup import prepare as setup
 from mpifed.runtime.setup.resolve import ResolvedRun
+from mpifed.runtime.setup.settings import checked_settings
 from mpifed.runtime.setup.trainer import make_trainer, resolve_engine
 from mpifed.studies.sweep.axes import INCIDENTAL
 from mpifed.studies.sweep.grid import Cell, Grid
@@ -50,7 +50,7 @@ def check_settings(grid: Grid) -> None:
     """What needs no data, so that a slip in the last cell shows at once."""
     for cell in grid.cells:
         with naming(f"in the cell {cell}"):
-            if setup.checked_settings(cell.given).clients == "workers":
+            if checked_settings(cell.given).clients == "workers":
                 raise InputError("clients must be a number here, as cells share the workers.")
 
 
@@ -106,7 +106,7 @@ def _checking(cell: Cell) -> Iterator[tuple[Settings, ResolvedRun]]:
     with naming(f"in the cell {cell}"), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the run itself notes them
         user_code.forget()
-        requested = setup.checked_settings(cell.given)
+        requested = checked_settings(cell.given)
         yield requested, preflight.training_on(requested, ranks=1)
 
 

@@ -18,8 +18,8 @@ from mpifed.results import lock, weight_files
 from mpifed.runtime.common.job import Job
 from mpifed.runtime.records.console import Console
 from mpifed.runtime.setup import preflight, resume
-from mpifed.runtime.setup import prepare as setup
 from mpifed.runtime.setup.new_folder import new_folder
+from mpifed.runtime.setup.prepare import make_job, noting_warnings, survey
 from mpifed.studies.valuation import cache
 from mpifed.studies.valuation.estimators import everyone
 from mpifed.studies.valuation.methods import METHODS, Method
@@ -53,8 +53,8 @@ def prepare(world: World, request: Request, console: Console, stack: ExitStack) 
     options, folder = request.options, request.folder
     if folder:
         world.from_root(lambda: stack.enter_context(lock.holding(folder)))
-    with setup.noting_warnings(world, console):
-        surveyed = setup.survey(world, _settings(request))
+    with noting_warnings(world, console):
+        surveyed = survey(world, _settings(request))
     settings, data = surveyed.training.settings, surveyed.training.data
     plan = Plan(surveyed.training, request.history)
     cost = plan.check(options.method, options.force)
@@ -70,8 +70,8 @@ def prepare(world: World, request: Request, console: Console, stack: ExitStack) 
     if folder and (inner := world.from_root(lambda: _run_to_resume(folder / INNER_RUN))):
         settings = dataclasses.replace(settings, resume=inner)
     surveyed = surveyed._replace(training=dataclasses.replace(plan.training, settings=settings))
-    with setup.noting_warnings(world, console):  # the folder comes after the checks below
-        job = setup.make_job(world, surveyed, console, stack, folder or Path())
+    with noting_warnings(world, console):  # the folder comes after the checks below
+        job = make_job(world, surveyed, console, stack, folder or Path())
     as_asked = dataclasses.replace(job.settings, results=request.settings.results)
     job = dataclasses.replace(job, settings=as_asked)
     results = Path(absolute(settings.results))

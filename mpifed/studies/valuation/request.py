@@ -14,9 +14,9 @@ from mpifed.core.specs import Spec, Specs
 from mpifed.methods import metrics
 from mpifed.results import folder as names
 from mpifed.results import provenance
-from mpifed.runtime.setup import prepare as setup
 from mpifed.runtime.setup import resume
 from mpifed.runtime.setup.components import checked
+from mpifed.runtime.setup.settings import checked_settings
 from mpifed.studies.valuation.compatibility import check_not_private
 from mpifed.studies.valuation.methods import METHODS
 from mpifed.studies.valuation.options import DEFAULTS, OWN, RECORD_FLAGS, Options, default_utility
@@ -95,7 +95,7 @@ def _new_or_resumed(
 
 def _new(options: Options, given: dict[str, Any]) -> Request:
     if not options.source:
-        return Request(options, setup.checked_settings(given))
+        return Request(options, checked_settings(given))
     run = Path(options.source)
     manifest, history = names.read_manifest(run), _history(run)
     _check_same(given, _BINDING, run, "and --from takes a run as it was")
@@ -113,7 +113,7 @@ def _resumed(folder: Path, asked: Options, given: dict[str, Any]) -> Request:
     if manifest["kind"] == "train":
         raise InputError(f"{folder} is a run and not a valuation. To value it, use --from.")
     given = {"server_trains": True} | given | {"resume": str(folder)}
-    settings = dataclasses.replace(setup.checked_settings(given, KIND), resume=None)
+    settings = dataclasses.replace(checked_settings(given, KIND), resume=None)
     _check_same(given, _LENGTH, folder, "and a resume cannot change that")
     was, stored = manifest["value"], _options_in(manifest)
     for old, new in _changed_options(asked, stored):

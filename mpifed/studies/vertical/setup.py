@@ -29,6 +29,7 @@ from mpifed.results import folder as names
 from mpifed.results import lock
 from mpifed.runtime.records.console import Console
 from mpifed.runtime.setup import resume
+from mpifed.runtime.setup.prepare import check_same_data
 from mpifed.studies.vertical import layout, placement, step
 from mpifed.studies.vertical.central import Central
 from mpifed.studies.vertical.layout import Party, Silo
@@ -195,9 +196,7 @@ def _open_data(world: World, settings: VerticalSettings) -> tuple[Stored, Store]
         lambda: first if first.folder.is_dir() else store_dataset(settings.for_data())
     )
     store = Store.open(data.folder)
-    fingerprints = world.all_gather(store.fingerprint)
-    if others := [rank for rank, own in enumerate(fingerprints) if own != fingerprints[0]]:
-        raise InputError(f"rank {others[0]} finds other data in {settings.dataset} than rank 0.")
+    check_same_data(world, store.fingerprint, settings.dataset)
     return data, store
 
 

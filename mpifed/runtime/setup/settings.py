@@ -1,0 +1,33 @@
+"""From what the user gave to checked settings, which are the stored ones on a resume."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from mpifed.cluster.world import World
+from mpifed.core.config import absolute, map_paths
+from mpifed.core.settings import Settings
+from mpifed.runtime.records.console import Console
+from mpifed.runtime.setup import resume
+from mpifed.runtime.setup.components import checked
+
+
+def checked_settings(given: Mapping[str, Any], kind: str = "train") -> Settings:
+    """The settings, with those of the run to resume. `--resume auto` counts as a new run."""
+    named = {key: value for key, value in given.items() if (key, value) != ("resume", "auto")}
+    return checked(resume.settings_for(map_paths(named, absolute), kind))
+
+
+def agreed_settings(
+    world: World, given: Mapping[str, Any], console: Console, kind: str = "train"
+) -> Settings:
+    settings = world.together(lambda: checked_settings(given, kind))
+    if given.get("resume") != "auto":
+        return settings
+    found = world.from_root(
+        lambda: resume.find_own_run(settings, kind, resume.command_digest(given), console.note)
+    )
+    return (
+        world.together(lambda: checked_settings({**given, "resume": found}, kind))
+        if found
+        else settings
+    )
