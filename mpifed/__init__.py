@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from mpifed.cluster import launcher as _launcher
 from mpifed.core.errors import InputError, MpifedError, RunError, Stopped
 
 if TYPE_CHECKING:
@@ -20,6 +21,8 @@ __all__ = [
     "load_sweep",
     "run",
 ]
+
+_launcher.allocate_gpu_memory_on_demand()  # now, as a script may build its model before `run`
 
 
 def __getattr__(name: str) -> Any:

@@ -38,7 +38,7 @@ class Run(StoredRun):
         `trust_code` to run the copy of your model's file that the folder keeps.
         """
         self._need_keras_model()
-        backends.start_to_predict(self.settings.get("backend"))
+        backends.start_to_predict(self.settings["backend"])
         from mpifed.engine.keras import models
 
         saved, is_code = self.path / names.MODEL, bool(Spec.parse(self.settings["model"]).file)
@@ -73,7 +73,7 @@ class Run(StoredRun):
         spec, x = self._spec("preprocess", trust_code), self._encoded(rows)
         if described := self.info["data"]["inputs"]:
             x = new_inputs.conform(x, described, spec.name if spec.is_built_in else "")
-        backends.start_to_predict(self.settings.get("backend"))  # slow, so only after the checks
+        backends.start_to_predict(self.settings["backend"])  # slow, so only after the checks
         from mpifed.engine.keras.objective import Objective
 
         x, preprocess = map_tree(np.asarray, x), transforms.PREPROCESSORS.make(spec)

@@ -11,7 +11,7 @@ from mpifed.core.errors import InputError
 from mpifed.core.settings import flag, parse_values
 from mpifed.results.folder import write_manifest
 from mpifed.runtime.records.console import Console
-from mpifed.runtime.setup.prepare import agreed_settings
+from mpifed.runtime.setup.settings import agreed_settings
 from mpifed.studies.valuation.options import ALL
 from mpifed.studies.valuation.request import make_request
 

@@ -30,3 +30,10 @@ def detect() -> Launch:
         if size.isdigit():
             return Launch(launcher, int(size), int(rank) if rank.isdigit() else 0)
     return Launch()
+
+
+def allocate_gpu_memory_on_demand() -> None:
+    """Keep a framework from reserving whole GPUs, which the other ranks of a job need too."""
+    if detect().size > 1:
+        os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

@@ -80,7 +80,7 @@ def start(backend: str, device: "Device") -> None:
         )
 
 
-def start_to_predict(trained_on: str | None) -> None:
+def start_to_predict(trained_on: str) -> None:
     """Import Keras unless it is there, so that a later run here still gets its usual bits."""
     from mpifed.engine.config import Device
 

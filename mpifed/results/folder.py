@@ -13,6 +13,7 @@ from mpifed.results.files import write_text
 
 FORMAT = 1
 
+_UNRECORDED = {"backend": "tensorflow", "lanes": 1}  # what a run used if its folder does not say
 _REQUIRED = ("kind", "status", "rounds_done", "settings", "requested", "code", "data", "ranks")
 
 MANIFEST = "run.json"
@@ -91,7 +92,12 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         inside = sorted(folder.glob(f"*/{MANIFEST}"), key=lambda file: file.stat().st_mtime)
         hint = f" The newest run inside it is {inside[-1].parent}." if inside else ""
         raise InputError(f"{folder} is not the folder of a run: {problem}.{hint}")
-    return read_json(path, FORMAT, _REQUIRED)
+    manifest = read_json(path, FORMAT, _REQUIRED)
+    if manifest["kind"] != "vertical":  # which has no model
+        manifest["settings"] |= {
+            k: v for k, v in _UNRECORDED.items() if k not in manifest["settings"]
+        }
+    return manifest
 
 
 def read_json(path: Path, newest_format: int, required: Sequence[str]) -> dict[str, Any]:

@@ -29,7 +29,7 @@ INTERNAL = {
     "server": {"settings"},
     "mean": {"statistics", "extras", "combine"},
     "tensor": {"dtype"},
-    "report": {"group", "update_size", "bytes_up", "fits_clip", "seconds", "role"},
+    "report": {*"position group update_size seconds role bytes_up values with_values".split()},
 }
 SET_IN_INIT = {"mpifed.Run": {"path"}, "mpifed.Sweep": {"path"}, "mpifed.Stopped": {"folder"}}
 

@@ -168,3 +168,27 @@ def test_running_out_of_memory_names_fewer_lanes(keras, monkeypatch):
 def test_a_model_that_calls_tensorflow_gets_one_message(train, shape_is_known):
     with pytest.raises(mpifed.InputError, match=r"^your model.* calls TensorFlow's own functions"):
         train(model=own(f"calls_tensorflow:shape_is_known={shape_is_known}", "portable.py"))
+
+
+@pytest.mark.parametrize(
+    ("given", "gibibytes", "lanes"),
+    [
+        ({}, 60, 20),
+        ({}, 0.07, 7),  # half of 64 MiB holds nine lanes of 3.3 MB, so the cohort takes three calls
+        ({"clients": 100, "clients_per_round": 16, "sampler": "poisson"}, 60, 24),
+    ],
+)
+def test_a_gpus_default_lanes_follow_the_model_the_cohort_and_its_size(
+    train, monkeypatch, given, gibibytes, lanes
+):
+    """With a core that stands in for the GPU."""
+    import jax
+
+    from mpifed.engine.jax import startup
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    monkeypatch.setattr(startup, "start", lambda device: True)
+    monkeypatch.setattr(startup, "own_device", lambda device: jax.devices("cpu")[0])
+    monkeypatch.setattr(startup, "memory_bytes", lambda device: int(gibibytes * 2**30))
+    run = train(lanes=None, local_steps=1, **given)
+    assert (run.settings["lanes"], run.settings["precision"]) == (lanes, "tf32")

@@ -27,7 +27,7 @@ def default_lanes(cohort: int, lane_bytes: int, device_bytes: int) -> int:
     >>> default_lanes(200, 2**20, 2**35), default_lanes(50, 2**30, 2**35)
     (200, 13)
     """
-    rounded = 1 << (device_bytes.bit_length() - 1)  # drivers keep a little to themselves
+    rounded = 1 << device_bytes.bit_length() >> 1  # drivers keep a little to themselves
     most = max(1, min(_MOST_LANES, rounded // 2 // lane_bytes))
     return math.ceil(cohort / math.ceil(cohort / most))
 

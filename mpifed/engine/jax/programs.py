@@ -14,8 +14,12 @@ from mpifed.core.protocols import Batch
 from mpifed.engine.config import TrainerConfig
 from mpifed.engine.jax.stateless import Arrays, ClientState, StatelessModel, flatten
 
-# Without autotuning, every process picks the same kernels.
-_REPEATABLE = {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0}
+# Without autotuning, every process picks the same kernels. Triton's need tuning, and cuBLAS's do not.
+_REPEATABLE = {
+    "xla_gpu_deterministic_ops": True,
+    "xla_gpu_autotune_level": 0,
+    "xla_gpu_enable_triton_gemm": False,
+}
 
 
 class Programs:

@@ -1,17 +1,23 @@
 """Starting JAX, set up for repeatable results and for sharing a GPU."""
 
 import os
+import sys
+import warnings
 from pathlib import Path
 from typing import Any
 
 from mpifed.engine.config import Device
 
+_POOL_SIZE = "PJRT_NPROC"  # XLA reads it as JAX starts, and on cores splits sums by that size
+_HOST_THREADS = 4  # for a GPU's transfers
 _LEAST_SECONDS_TO_CACHE = 0.1  # of compiling
 
 
 def set_environment() -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # XLA's own logs
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    if not _has_started():
+        os.environ[_POOL_SIZE] = "1"
 
 
 def start(device: Device) -> bool:
@@ -21,13 +27,18 @@ def start(device: Device) -> bool:
 
     # Keras would import it later just to see if it is there. It looks once, and now it is hidden.
     _ = tensorflow.available
-    # XLA sizes its pool of threads as JAX starts, and splits sums by that size.
-    os.environ["PJRT_NPROC"] = str(device.op_threads)
-    jax.config.update("jax_cpu_enable_async_dispatch", False)  # each of our threads computes itself
-    try:
-        return jax.default_backend() == "gpu"
-    finally:
-        del os.environ["PJRT_NPROC"]
+    if not _has_started():
+        os.environ[_POOL_SIZE] = str(device.op_threads if device.gpu is None else _HOST_THREADS)
+        jax.config.update("jax_cpu_enable_async_dispatch", False)  # each of our threads computes
+        if os.environ.get("CUDA_VISIBLE_DEVICES") == "-1":  # else a GPU's plugin would complain
+            jax.config.update("jax_platforms", "cpu")
+    elif device.gpu is None and os.environ.get(_POOL_SIZE) != str(device.op_threads):
+        warnings.warn(
+            "JAX was started before mpifed could set it up, so the last bits may differ from a "
+            "run on the command line. docs/api.md shows how to avoid that.",
+            stacklevel=1,
+        )
+    return jax.default_backend() == "gpu"
 
 
 def keep_programs_in(folder: Path) -> None:
@@ -48,6 +59,11 @@ def own_device(device: Device) -> Any:
     return gpus[device.gpu_index if len(gpus) > 1 else 0]
 
 
+def memory_bytes(device: Device) -> int:
+    """The most that JAX would take of the GPU. It is 0 on cores, which need no copy of the data."""
+    return (own_device(device).memory_stats() or {}).get("bytes_limit", 0)
+
+
 def compute_capability(device: Device) -> float | None:
     own = str(getattr(own_device(device), "compute_capability", ""))
     return float(own) if own[:1].isdigit() else None
@@ -61,3 +77,8 @@ def try_device(device: Device) -> str:
     if not ((ones @ ones) == 8).all():
         raise ArithmeticError("a product of two matrices came out wrong")
     return f"JAX {jax.__version__} computes on {own.device_kind}"
+
+
+def _has_started() -> bool:
+    bridge = sys.modules.get("jax._src.xla_bridge")
+    return bool(bridge and bridge.backends_are_initialized())

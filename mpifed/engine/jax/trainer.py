@@ -53,7 +53,7 @@ class JaxTrainer(KerasTrainer):
         super().__init__(config, startup.compute_capability(config.device))
         if any(getattr(own, "stateful", False) for own in models.all_layers(self.objective.model)):
             raise InputError(f"{config.model} has a stateful layer, which JAX cannot train here.")
-        memory = (self._device.memory_stats() or {}).get("bytes_limit", 0)  # none on cores
+        memory = startup.memory_bytes(config.device)
         budget = min(memory // 4 // config.device.sharers, _MOST_RESIDENT_BYTES)
         self._data = DeviceData(self._device, budget)
         self.lanes = self.clients_at_once = config.lanes or self._default_lanes(memory)

@@ -184,7 +184,8 @@ class TensorFlowTrainer(KerasTrainer):
         """Keras cannot move a variable, so one on another GPU gets a new value here."""
         here = tf.identity(0.0).device
         for variable in model.variables if self.config.on_gpu else ():
-            if "float" in variable.dtype and (old := variable.value).device != here:
+            # TensorFlow keeps int32 on the host in any case.
+            if variable.dtype != "int32" and (old := variable.value).device != here:
                 variable._value = tf.Variable(old.numpy(), trainable=old.trainable)
         return model
 

@@ -28,7 +28,6 @@ class Algorithm:
     columns: ClassVar[tuple[str, ...]] = ()  # of rounds.csv, filled from `server.record`
     has_personal_models: ClassVar[bool] = False  # whether it calls `client.train_personal`
     needs_one_server: ClassVar[bool] = False
-    sends_updates: ClassVar[bool] = True
     sends_plain_updates: ClassVar[bool] = True  # a client's model less the one that it received
 
     @property

@@ -77,8 +77,8 @@ class ExactSum:
 
     def value(self, factor: float = 1) -> np.ndarray:
         if self._first:
-            values = _times(self._first.values, self._first.share)
-            return _times(values, factor).reshape(self.shape)
+            values = _times(_times(self._first.values, self._first.share), factor)
+            return np.require(values, requirements="W").reshape(self.shape)  # a device's are not
         values = np.zeros(math.prod(self.shape), np.float32)
         for tensor, place in enumerate(self._tensors):
             exponents = sorted(exponent for own, exponent in self._integers if own == tensor)

@@ -35,6 +35,7 @@ class Method(Strategy):
     keeps_optimizer: bool
     private: np.ndarray  # the places in the flat buffer that never leave a client
     shared_weights: np.ndarray | slice  # and the trainable ones that do
+    sends_updates: bool = True
 
     @property
     def is_personal(self) -> bool:

@@ -21,8 +21,6 @@ from mpifed.results.folder import MANIFEST, read_manifest
 _NOT_TAKEN_OVER = ("threads", "gpus", "server_trains")
 # These values leave the choice to a new run, which stores it. A resume keeps the stored choice.
 _AUTOMATIC = {"backend": "auto", "lanes": None, "precision": "auto"}
-# What a run used if its folder does not say.
-_UNRECORDED = {"backend": "tensorflow", "lanes": 1, "precision": "float32"}
 
 
 def settings_for(given: Mapping[str, Any], kind: str) -> Settings:
@@ -42,7 +40,7 @@ def resumed_values(given: Mapping[str, Any], kind: str, fields: Fields = FIELDS)
     manifest = read_manifest(folder)
     if (maker := manifest["kind"]) != kind:
         raise InputError(f"{folder} was made by `mpifed {maker}`, so only that can go on with it.")
-    stored = parse_values(_stored_settings(manifest, fields), fields)
+    stored = parse_values(manifest["settings"], fields)
     for key, value in given.items():
         if was := _change(key, value, manifest, fields):
             how = " with --init-weights to go on under other settings" * ("init_weights" in fields)
@@ -129,11 +127,11 @@ def stored_otherwise(
 ) -> str | None:
     """The stored setting, as a flag, if `value` is another.
 
-    A run from before the setting existed has its default, unless `_UNRECORDED` says otherwise.
+    A run from before the setting existed has its default.
     """
     if key in _AUTOMATIC and value == _AUTOMATIC[key]:
         return None
-    was = _stored_settings(manifest, fields).get(key, plain(fields[key].default))
+    was = manifest["settings"].get(key, plain(fields[key].default))
     if any(_is_same(plain(value), old) for old in (was, manifest["requested"].get(key, was))):
         return None
     return f"{flag(key)} {'unset' if was is None else was}"
@@ -171,11 +169,6 @@ def _runs_called(
                 yield file.parent, manifest
         except InputError as error:
             note(f"--resume auto passes over a run: {error}")
-
-
-def _stored_settings(manifest: Mapping[str, Any], fields: Fields) -> dict[str, Any]:
-    stored = manifest["settings"]
-    return stored | {k: v for k, v in _UNRECORDED.items() if k in fields and stored.get(k) is None}
 
 
 def _change(key: str, value: Any, manifest: Mapping[str, Any], fields: Fields) -> str | None:

@@ -14,7 +14,6 @@ _MODEL = "alone"
 
 class LocalBaseline(Algorithm):
     has_personal_models = True
-    sends_updates = False
 
     def client_update(self, client: Any) -> Message:
         client.train_alone(_MODEL)
@@ -22,6 +21,6 @@ class LocalBaseline(Algorithm):
 
 
 def baseline_pipeline(method: Method) -> Pipeline:
-    own = replace(method, algorithm=LocalBaseline(), private=np.arange(0))
+    own = replace(method, algorithm=LocalBaseline(), private=np.arange(0), sends_updates=False)
     scores = [(_MODEL, "val"), (_MODEL, "test")]
     return Pipeline("local", own, client_scores=scores, phase="baseline")

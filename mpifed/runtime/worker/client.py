@@ -114,7 +114,7 @@ class LocalClient:
 
     def update(self, message: Mapping[str, Any]) -> ClientUpdate:
         """A message as it enters the chain."""
-        vectors = self._vectors(message) if self._method.algorithm.sends_updates else {}
+        vectors = self._vectors(message) if self._method.sends_updates else {}
         is_lost = self._has_diverged or not all(map(is_finite, vectors.values()))
         result = (self._result or _UNTRAINED)._replace(diverged=is_lost)
         report, trained = self.report._replace(**result._asdict()), self.trained

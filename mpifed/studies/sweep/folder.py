@@ -54,7 +54,7 @@ def cell_folders(folder: Path, cells: Sequence[Cell], by_cell: Sequence[Digests]
 def backend_of(folder: Path) -> str | None:
     """That of the cells that have begun."""
     begun = filter(None, map(_stored_settings, sorted(folder.glob("*/"))))
-    return next((settings.get("backend", "tensorflow") for settings in begun), None)
+    return next((settings["backend"] for settings in begun), None)
 
 
 def write_index(folder: Path, grid: Grid, folders: Sequence[Path], best_by: str | None) -> int:
