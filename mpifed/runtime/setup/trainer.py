@@ -18,7 +18,7 @@ from mpifed.data import batches, cache
 from mpifed.data.federation import Federation
 from mpifed.engine import backends
 from mpifed.engine.config import Device, TrainerConfig
-from mpifed.engine.tensorflow_calls import refusing_tensorflow
+from mpifed.engine.portability import refusing_tensorflow
 from mpifed.methods.algorithms import Algorithm
 from mpifed.runtime.common.scheduling import cohort_size
 from mpifed.runtime.setup.initial_weights import own_weights_file
