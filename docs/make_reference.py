@@ -42,7 +42,7 @@ A setting is a flag, a key of a `--config` file and a keyword of [`mpifed.run`](
 | environment variable | meaning |
 | --- | --- |
 | `MPIFED_DATA` | the default of `--data-dir` |
-| `MPIFED_CACHE` | where downloads, prepared data and compiled programs go; by default `~/.cache/mpifed` |
+| `MPIFED_CACHE` | holds downloads, prepared data and programs; by default `~/.cache/mpifed` |
 | `MPIFED_OFFLINE` | `1` never tries the network |
 | `MPIFED_MIRROR` | a base URL that serves `<name>/<file>` in place of the publishers |
 """

@@ -14,7 +14,7 @@ from mpifed.core.protocols import Batch
 from mpifed.engine.config import TrainerConfig
 from mpifed.engine.jax.stateless import Arrays, ClientState, StatelessModel, flatten
 
-# Without autotuning, every process picks the same kernels. Triton's need tuning, and cuBLAS's do not.
+# Without autotuning, every process picks the same kernels, and cuBLAS's need no tuning.
 _REPEATABLE = {
     "xla_gpu_deterministic_ops": True,
     "xla_gpu_autotune_level": 0,
