@@ -295,6 +295,7 @@ def test_the_manuals_feddyn_reaches_the_optimum_of_the_equal_mean(toy, page):
     assert path[-1] == pytest.approx(7 / 3, abs=1e-4)
 
 
+@pytest.mark.backends
 def test_the_manuals_fedsam_looks_uphill_and_moves_statistics_once(toy, train, fedavg, page):
     # The gradient at w − 0.5 is that of a target 0.5 further on.
     expected = 0.25 * 0.19 * 1.5 + 0.75 * 0.36 * 3.5

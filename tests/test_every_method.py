@@ -77,6 +77,7 @@ UPLINKS[-1] |= {"attack": "sign-flip", "aggregator": "median"}
 LISTS = {"algorithms": CASES, "attacks and rules": CONTESTS, "uplinks": UPLINKS}
 
 
+@pytest.mark.backends
 @pytest.mark.parametrize("listed", LISTS.values(), ids=LISTS)
 def test_one_hash_on_one_and_three_ranks_and_across_a_stop(train, tmp_path, listed):
     cases = [COMMON | case for case in listed]

@@ -54,13 +54,13 @@ def test_the_folder_holds_the_documented_files(run):
 def test_the_saved_model_and_each_trained_model_score_as_recorded(run, keras):
     x, y = sample("t10k")
     model = keras.models.load_model(run.path / "model.keras")
-    assert (model(x).numpy().argmax(1) == y).mean() == run.rounds.test_accuracy.iloc[-1]
+    assert (np.asarray(model(x)).argmax(1) == y).mean() == run.rounds.test_accuracy.iloc[-1]
     assert_close(run.model().get_weights(), run.weights(), 0)
 
     client, update = next(iter(run.updates(3).items()))
     model.set_weights([w + d for w, d in zip(run.weights(2), update, strict=True)])
     row = run.client_eval.query(f"round == 3 and client == '{client}' and metric == 'accuracy'")
-    assert row.value.item() == pytest.approx((model(x).numpy().argmax(1) == y).mean(), abs=1e-3)
+    assert row.value.item() == pytest.approx((np.asarray(model(x)).argmax(1) == y).mean(), abs=1e-3)
 
 
 def test_config_toml_repeats_the_run_in_a_new_folder(run):

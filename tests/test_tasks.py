@@ -80,6 +80,7 @@ def test_linear_regression_reaches_least_squares_in_the_targets_units(train, tmp
 
 
 @pytest.mark.parametrize("activation", [None, "sigmoid"])
+@pytest.mark.backends
 def test_class_weights_and_a_single_unit_train_as_in_keras(train, keras, activation):
     rng = np.random.default_rng(0)
     x, y = rng.normal(size=(30, 4)), (np.arange(30) < 6).astype(int)
@@ -113,6 +114,7 @@ def test_several_inputs_and_outputs_train_as_in_keras(train, keras):
 
 
 @pytest.mark.parametrize("mask_zero", [False, True])
+@pytest.mark.backends
 def test_padding_counts_in_neither_loss_nor_accuracy(train, keras, monkeypatch, mask_zero):
     monkeypatch.setattr(
         loading.arrays, "Description", lambda **_: Description(kind="text", padding=0)

@@ -54,6 +54,7 @@ def test_one_full_batch_step_everywhere_is_central_gradient_descent(train, short
     assert last.bytes_up == last.bytes_down == 4 * 4 * sum(w.size for w in weights)
 
 
+@pytest.mark.backends
 @pytest.mark.parametrize(
     ("model", "optimizer", "rows"),
     [
@@ -108,6 +109,7 @@ def test_nothing_of_one_client_reaches_the_next(train, model):
     assert_close(alone[1], after_another[1], 0)
 
 
+@pytest.mark.backends
 def test_each_client_and_round_has_its_own_dropout(train):
     def same_rows(labels, clients, rng):
         return [np.array([5]), np.array([5])]
@@ -117,6 +119,7 @@ def test_each_client_and_round_has_its_own_dropout(train):
     assert (run.clients.update_norm == 0).all()
 
 
+@pytest.mark.backends
 def test_looking_at_clients_or_adding_threads_leaves_the_bits_alone(train):
     common = {"model": own("dropout"), "partition": shards(*[3, 12, 25] * 20, 700), "rounds": 2}
     plain = train(**common)
@@ -131,6 +134,7 @@ def test_looking_at_clients_or_adding_threads_leaves_the_bits_alone(train):
     np.testing.assert_allclose(clients.update_norm, norms, rtol=1e-4)
 
 
+@pytest.mark.backends
 def test_a_diverged_update_is_left_out_and_counted(train):
     with_bad = train(model=own("fragile"), partition=shards(20, 50, 17))
     without = train(model=own("fragile"), partition=shards(20, 50))
@@ -175,6 +179,7 @@ def test_built_in_models_have_their_known_sizes(keras, name, shape, classes, par
     assert MODELS.entries[name](shape, classes).count_params() == parameters
 
 
+@pytest.mark.backends
 def test_a_model_object_keeps_its_own_loss_and_gets_its_weights_back(train, keras):
     class Offset(keras.Sequential):
         def compute_loss(self, *args, **kwargs):
@@ -188,6 +193,7 @@ def test_a_model_object_keeps_its_own_loss_and_gets_its_weights_back(train, kera
     assert (np.random.get_state()[1] == draws).all()
 
 
+@pytest.mark.backends
 def test_loss_scaling_and_an_optimiser_objects_rate_are_honoured(train, keras):
     common = {"model": own("small"), "partition": shards(30)}
     scaled = train(**common, optimizer=keras.optimizers.SGD(0.02, loss_scale_factor=1024.0))

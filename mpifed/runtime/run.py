@@ -1,5 +1,6 @@
 """One run from its settings to its end, as every rank sees it."""
 
+import gc
 import threading
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
@@ -46,6 +47,7 @@ class TrainingRank(GuardedRank):
         self.folder = job.folder
         if self.is_command:  # only now, so that what preparing the data took is given back
             keep_freed_memory()
+            gc.freeze()  # else some rounds would pause to go through all of the framework's objects
         if world.rank == 0:
             self._writer = RunWriter(job, requested, command_digest(self.given), self.kind)
             self.begin(job, self._writer)

@@ -26,6 +26,7 @@ from mpifed.studies.explanation.maps import METHODS, Mapper, cosine, spearman
         ("census-mlp", (108,), 2, 28_418, [0.5]),
     ],
 )
+@pytest.mark.backends
 def test_the_models_of_the_study(keras, name, shape, classes, count, dropout):
     model = MODELS.make(Spec(name))(shape, classes)
     assert model.count_params() == count
@@ -52,6 +53,7 @@ def maps_of(logits, label, x=X):
     ("units", "ending", "label"),
     [(3, None, 2), (3, "softmax", 2), (1, "sigmoid", 1), (1, "sigmoid", 0)],
 )
+@pytest.mark.backends
 def test_a_linear_logit_gives_its_weights_whatever_squashes_it(keras, units, ending, label):
     dense = keras.layers.Dense(units, ending)
     head = Head("binary", 2) if units == 1 else THREE_CLASSES
@@ -61,6 +63,7 @@ def test_a_linear_logit_gives_its_weights_whatever_squashes_it(keras, units, end
     np.testing.assert_allclose(maps_of(logits, label, x), [abs(a), a * x, a * x, a], rtol=1e-5)
 
 
+@pytest.mark.backends
 def test_integrated_gradients_add_up_to_the_change_in_the_logit(keras):
     hidden = keras.layers.Dense(16, "tanh", bias_initializer="ones")
     logits = logits_of(keras, hidden, keras.layers.Dense(3), keras.layers.Softmax())
@@ -71,6 +74,7 @@ def test_integrated_gradients_add_up_to_the_change_in_the_logit(keras):
     assert not logits.is_log_probability
 
 
+@pytest.mark.backends
 def test_a_softmax_out_of_sight_gives_the_log_probability(keras):
     by_hand = keras.layers.Lambda(lambda e: e / keras.ops.sum(e, -1, keepdims=True))
     logits = logits_of(keras, keras.layers.Dense(3, "exponential"), by_hand)
@@ -78,6 +82,7 @@ def test_a_softmax_out_of_sight_gives_the_log_probability(keras):
     assert np.exp(logits.at(X[None], 1)[0]) == pytest.approx(logits.predict(X[None])[:, 1], 1e-5)
 
 
+@pytest.mark.backends
 def test_an_embedding_is_refused(keras):
     layers = keras.layers
     with pytest.raises(InputError, match="no gradient"):

@@ -75,6 +75,7 @@ def test_shards_take_the_sizes_given_and_keep_their_skew():
         federation(client_sizes=[6000, 1])
 
 
+@pytest.mark.backends
 def test_a_kept_optimiser_makes_a_lone_clients_rounds_one_long_training(train):
     common = {"model": own("small"), "partition": shards(50), "optimizer": "adam", "lr": 0.01}
     at_once = train(**common, local_steps=10)

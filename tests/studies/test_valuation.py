@@ -9,7 +9,7 @@ import time
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from support import own, process_of, python, start, wait
+from support import LANES, own, process_of, python, start, wait
 
 import mpifed
 from mpifed.cli.main import main
@@ -31,6 +31,7 @@ JOB = {
     "local_steps": 6,
     "batch_size": 30,
     "threads": 1,
+    "lanes": LANES,
 }
 
 
@@ -76,6 +77,7 @@ def stop_at_call(monkeypatch, owner, name, number):
     monkeypatch.setattr(owner, name, counted)
 
 
+@pytest.mark.backends
 def test_everyone_together_is_an_ordinary_run(run, exact, value, train):
     compressed = value("loo", compress="topk", state_memory=0), train(**JOB, compress="topk")
     assert len({each.info["weights_sha256"] for each in compressed}) == 1

@@ -38,7 +38,7 @@ def _steps(job: Job) -> list[Step]:
 def _observers(job: Job) -> list[Observer]:
     observers: list[Observer] = []
     if job.adversary.attack or job.defense.needs_every_update:
-        observers.append(CohortLog(job.layout, job.defense.detectors))
+        observers.append(CohortLog(job.defense.detectors))
     if job.settings.save_updates:
         observers.append(SaveUpdates(on_server=job.defense.replaces_sum))
     if job.settings.eval_clients:

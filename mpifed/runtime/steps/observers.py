@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from mpifed.core.layout import Layout
 from mpifed.core.trainer import ClientBatch
 from mpifed.methods.detectors import Detector
 from mpifed.results import folder as names
@@ -66,17 +65,16 @@ class CohortLog(Observer):
 
     needs_updates = False
 
-    def __init__(self, layout: Layout, detectors: Sequence[Detector]) -> None:
+    def __init__(self, detectors: Sequence[Detector]) -> None:
         found = [column for own in detectors for column in (own.score, own.flag)]
         self.tables = {names.COHORTS: ["round", "client", "role", "update_norm", "kept", *found]}
-        self._layout = layout
 
     def in_engine(self, clients: ClientBatch, command: Train) -> ClientBatch | None:
         """The engine reports the norm of an update before any clipping."""
         return clients if clients.clip == math.inf else None
 
     def on_client(self, update: ClientUpdate, worker: "LocalTraining") -> None:
-        norm, _ = self._layout.sizes_of(update.vectors["delta"])
+        norm = math.sqrt(np.vdot(update.vectors["delta"], update.vectors["delta"]))
         update.report = update.report._replace(update_norm=norm)
 
     def on_group(self, server: "ServerRound", result: GroupResult) -> None:

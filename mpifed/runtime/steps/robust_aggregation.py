@@ -13,7 +13,6 @@ from mpifed.cluster.resources import own_cores
 from mpifed.core.protocols import ClientReport
 from mpifed.core.settings import Settings
 from mpifed.core.streams import stream
-from mpifed.core.trainer import ClientBatch
 from mpifed.methods import detectors
 from mpifed.methods.aggregators import Cohort, weighted_mean
 from mpifed.methods.hierarchy import edge_of
@@ -39,9 +38,6 @@ class RobustAggregation(Step):
 
     def before_training(self, server: "ServerRound", command: Train) -> None:
         command.gathered.update(range(len(command.schedule.cohort)))
-
-    def in_engine(self, clients: ClientBatch, command: Train) -> ClientBatch | None:
-        return None if self.replaces_sum else clients
 
     def on_group(self, server: "ServerRound", result: GroupResult) -> None:
         if not len(result.table):
