@@ -36,6 +36,12 @@ def choose(asked: str, prefers_jax: bool = False) -> str:
     return asked
 
 
+def for_stored_run(trained_on: str) -> str:
+    """The back end to load a run's model on: the process's or the user's, or else the run's."""
+    choices = loaded(), os.environ.get("KERAS_BACKEND"), trained_on, *TITLES
+    return choose(next((b for b in choices if b and b in TITLES and is_installed(b)), trained_on))
+
+
 def is_installed(backend: str) -> bool:
     return importlib.util.find_spec(backend) is not None
 
@@ -85,8 +91,7 @@ def start_to_predict(trained_on: str) -> None:
     from mpifed.engine.config import Device
 
     if not loaded():
-        backend = choose("auto", prefers_jax=trained_on == "jax")
-        start(backend, Device(threads=os.cpu_count() or 1))
+        start(for_stored_run(trained_on), Device(threads=os.cpu_count() or 1))
 
 
 def module(name: str, backend: str | None = None) -> ModuleType:

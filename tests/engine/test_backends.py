@@ -2,6 +2,7 @@
 
 import json
 import sys
+from pathlib import Path
 
 import pytest
 from support import assert_close, finished, own, python, train_command
@@ -10,7 +11,11 @@ import mpifed
 from mpifed.cluster.placement import Place
 from mpifed.core.settings import Settings, parse_values
 from mpifed.engine import backends
+from mpifed.results.folder import write_manifest
 from mpifed.runtime.setup.trainer import resolve_engine
+from mpifed.studies.sweep import folder as sweep_folder
+
+FORMAT_1_RUN = "formats/1/run-fruit-3devices/run.json"
 
 # With TensorFlow made to look absent, run each case of a JSON list, and print its folder.
 WITHOUT_TENSORFLOW = """
@@ -46,6 +51,7 @@ def resolved(monkeypatch):
         ({"variable": "jax"}, ("jax", 1, "float32")),
         ({"lanes": 4}, ("jax", 4, "float32")),
         ({"variable": "jax", "backend": "tensorflow"}, ("tensorflow", 1, "float32")),
+        ({"precision": "tf32"}, ("tensorflow", 1, "float32")),
         ({"gpu": "0"}, ("jax", None, "tf32")),
         ({"gpu": "0", "clients": "workers", "precision": "float32"}, ("jax", 1, "float32")),
         ({"gpu": "0", "model": "net.py:build"}, ("tensorflow", 1, "tf32")),
@@ -138,3 +144,29 @@ def test_jax_never_imports_tensorflow_and_a_resume_keeps_it_and_its_programs(tmp
     done = python("-m", "mpifed", "sweep", "grid.toml", *flags, env=env, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert set(tmp_path.glob("cache/programs/*advance*")) == programs
+
+
+def test_a_stored_model_loads_on_its_own_back_end_if_the_variable_names_no_usable_one(monkeypatch):
+    monkeypatch.delitem(sys.modules, "keras", raising=False)
+    monkeypatch.setenv("KERAS_BACKEND", "torch")
+    assert backends.for_stored_run("jax") == "jax"
+    monkeypatch.setenv("KERAS_BACKEND", "tensorflow")
+    assert backends.for_stored_run("jax") == "tensorflow"
+
+
+def test_a_sweep_goes_on_with_the_back_end_of_its_own_cells(tmp_path):
+    as_written = json.loads((Path(__file__).parents[1] / FORMAT_1_RUN).read_text())
+
+    def cell(name, used, **requested):
+        (tmp_path / name).mkdir()
+        settings = as_written["settings"] | {"backend": used}
+        write_manifest(tmp_path / name, as_written | {"settings": settings, "requested": requested})
+        return tmp_path / name
+
+    asked_for = cell("a", "jax", lanes=None)
+    assert sweep_folder.chosen_backend(tmp_path) is None
+    cell("b", "jax", backend="auto")  # since it had lanes
+    own_cell = cell("c", "tensorflow", backend="auto", lanes=None)
+    assert sweep_folder.chosen_backend(tmp_path) == "tensorflow"
+    with pytest.raises(mpifed.InputError, match=r"/a was run on jax"):
+        sweep_folder.check_backend([own_cell, tmp_path / "new", asked_for], "tensorflow")

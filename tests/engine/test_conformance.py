@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import pytest
 import reference
-from support import BACKEND
+from support import BACKEND, LANES
 from toy import LABELS, LR, X, clients, rows, trainer
 
 from mpifed.core.protocols import Batch
@@ -142,3 +142,53 @@ def test_every_optimiser_takes_the_steps_that_keras_takes(keras, name):
             optimizer.apply(list(map(keras.ops.convert_to_tensor, parts)), tensors)
             flat = np.concatenate([tensor.numpy() for tensor in tensors], axis=None)
         close(trained.updates[k], flat - start, atol=2e-3 if name == "muon" else 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("layer", "loss"),
+    [
+        ("Dense(3)", "SparseCategoricalCrossentropy(True, ignore_class=1)"),
+        ("Dense(3, 'softmax')", "Dice()"),
+        ("Dense(3, 'softmax')", "Tversky()"),
+        ("Dense(3, 'softmax')", "LogCosh()"),
+    ],
+)
+def test_a_short_batch_has_the_loss_that_keras_gives_it(keras, layer, loss):
+    body = [keras.layers.Flatten(), eval(layer, vars(keras.layers).copy())]
+    model = keras.Sequential([keras.Input(X.shape[1:]), *body])
+    model.compile(loss=eval(loss, vars(keras.losses).copy()))
+    made = trainer(model, lanes=LANES or 1)
+    start, y = made.weights().flat, Y[:7] if "Sparse" in loss else np.eye(3, dtype="f4")[Y[:7]]
+    [(rows_seen, summed, _)] = made.train(clients([(0, 7)], start), Wanted()).scores
+    [tested] = made.evaluate([start], [rows(np.arange(7))], predicts=False)
+    close([summed / rows_seen, tested.scores.loss], float(model.loss(y, model(X[:7]))), rtol=1e-3)
+
+
+def test_batchnorm_over_one_channel(keras):
+    def build(input_shape, num_classes):
+        body = [keras.layers.Reshape((6, 1)), keras.layers.BatchNormalization(momentum=0)]
+        head = [keras.layers.Flatten(), keras.layers.Dense(3)]
+        return keras.Sequential([keras.Input(input_shape), *body, *head])
+
+    made = trainer(build, lanes=LANES or 1)
+    start = made.weights().flat
+    after = start + made.train(clients([(0, 7)], start), Wanted()).total
+    close(after[-2:], [X[:7].mean(), X[:7].var()])
+
+
+def test_a_weight_that_a_layer_overwrites_descends_from_its_new_value(keras):
+    class Halving(keras.layers.Dense):
+        def call(self, x, training=False):
+            if training:
+                self._kernel.assign(self._kernel / 2)
+            return super().call(x)
+
+    def build(input_shape, num_classes):
+        body = [keras.layers.Flatten(), Halving(4, "tanh"), keras.layers.Dense(3)]
+        return keras.Sequential([keras.Input(input_shape), *body])
+
+    made = trainer(build, lanes=LANES or 1)
+    start = made.weights().flat
+    halved = np.concatenate([start[:24] / 2, start[24:]])
+    update = made.train(clients(SHARDS[:1], start), Wanted()).total
+    close(start + update, halved + expected("nothing", 0, halved)[0])

@@ -174,7 +174,8 @@ def test_a_model_that_calls_tensorflow_gets_one_message(train, shape_is_known):
     ("given", "gibibytes", "lanes"),
     [
         ({}, 60, 20),
-        ({}, 0.07, 7),  # half of 64 MiB holds nine lanes of 3.3 MB, so the cohort takes three calls
+        # A quarter of it holds nine lanes of 4 × 6.7 MB, so the cohort takes three calls.
+        ({"model": "mlp:hidden=[2100]"}, 1, 7),
         ({"clients": 100, "clients_per_round": 16, "sampler": "poisson"}, 60, 24),
     ],
 )
@@ -189,6 +190,6 @@ def test_a_gpus_default_lanes_follow_the_model_the_cohort_and_its_size(
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     monkeypatch.setattr(startup, "start", lambda device: True)
     monkeypatch.setattr(startup, "own_device", lambda device: jax.devices("cpu")[0])
-    monkeypatch.setattr(startup, "memory_bytes", lambda device: int(gibibytes * 2**30))
+    monkeypatch.setattr(startup, "memory_bytes", lambda device: (gibibytes << 30,) * 2)
     run = train(lanes=None, local_steps=1, **given)
     assert (run.settings["lanes"], run.settings["precision"]) == (lanes, "tf32")

@@ -26,7 +26,8 @@ def for_lanes(real: jax.Array | None, shortcuts: bool) -> Iterator[None]:
     def moments(layer: Any, inputs: jax.Array, mask: jax.Array | None) -> Any:
         assert real is not None
         own = jnp.broadcast_to(real.reshape(-1, *[1] * (inputs.ndim - 2)) > 0, inputs.shape[:-1])
-        return _keras_moments(layer, inputs, own if mask is None else own & (mask > 0))
+        both = _keras_moments(layer, inputs, own if mask is None else own & (mask > 0))
+        return [moment.reshape(-1) for moment in both]  # Keras squeezes a lone channel away
 
     patches: list[tuple[Any, str, Any]] = [(rnn, "cudnn_ok", lambda *_, **__: False)]  # no vmap
     if real is not None:

@@ -22,13 +22,13 @@ def lane_bytes(model: StatelessModel, weights: int, batch: Batch) -> int:
 
 
 def default_lanes(cohort: int, lane_bytes: int, device_bytes: int) -> int:
-    """The whole cohort if it fits in half of the device, else equal parts of it.
+    """The whole cohort if it fits in a quarter of the device, else equal parts of it.
 
-    >>> default_lanes(200, 2**20, 2**35), default_lanes(50, 2**30, 2**35)
+    >>> default_lanes(200, 2**20, 2**36), default_lanes(50, 2**30, 2**36)
     (200, 13)
     """
-    rounded = 1 << device_bytes.bit_length() >> 1  # drivers keep a little to themselves
-    most = max(1, min(_MOST_LANES, rounded // 2 // lane_bytes))
+    rounded = round(device_bytes / 2**30) << 30  # drivers keep a little to themselves
+    most = max(1, min(_MOST_LANES, rounded // 4 // lane_bytes))
     return math.ceil(cohort / math.ceil(cohort / most))
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from mpifed.engine.config import Device
 
 _POOL_SIZE = "PJRT_NPROC"  # XLA reads it as JAX starts, and on cores splits sums by that size
+_USUAL_MEMORY_FRACTION = 0.75
 _HOST_THREADS = 4  # for a GPU's transfers
 _LEAST_SECONDS_TO_CACHE = 0.1  # of compiling
 
@@ -59,9 +60,15 @@ def own_device(device: Device) -> Any:
     return gpus[device.gpu_index if len(gpus) > 1 else 0]
 
 
-def memory_bytes(device: Device) -> int:
-    """The most that JAX would take of the GPU. It is 0 on cores, which need no copy of the data."""
-    return (own_device(device).memory_stats() or {}).get("bytes_limit", 0)
+def memory_bytes(device: Device) -> tuple[int, int]:
+    """The most that JAX would take of the GPU, and all that the GPU has. Both are 0 on cores."""
+    limit = (own_device(device).memory_stats() or {}).get("bytes_limit", 0)
+    if device.gpu is not None and not limit:
+        warnings.warn(
+            "JAX's allocator hides the GPU's size, so --lanes is 1 unless given.", stacklevel=1
+        )
+    given = (os.environ.get(f"XLA_{name}_MEM_FRACTION") for name in ("CLIENT", "PYTHON_CLIENT"))
+    return limit, int(limit / float(next(filter(None, given), _USUAL_MEMORY_FRACTION)))
 
 
 def compute_capability(device: Device) -> float | None:

@@ -34,6 +34,19 @@ class ClientState(NamedTuple):
     scores: jax.Array  # examples, summed loss, correct
 
 
+class _Scope(keras.StatelessScope):
+    """A scope in which the gradient of an assigned variable is that at its new value.
+
+    A layer such as SpectralNormalization overwrites a trainable weight before it uses it.
+    """
+
+    def add_update(self, update: tuple[keras.Variable, jax.Array]) -> None:
+        variable, value = update
+        if variable.trainable and (old := self.get_current_value(variable)) is not None:
+            value = jax.lax.stop_gradient(value) + (old - jax.lax.stop_gradient(old))
+        super().add_update((variable, value))
+
+
 class StatelessModel:
     """Every method here is traced. The frozen weights are arguments, so no program holds a copy."""
 
@@ -85,20 +98,20 @@ class StatelessModel:
         """Descend on `sign` times the loss of the batch's first `rows`, corrected by `terms`."""
         with keras.StatelessScope(list(zip(self._slots, state.optimizer, strict=True))):
             scale = self._optimizer.scale_loss(1.0)  # the optimiser divides by it again
+        weights = tuple(state.trainable)
         looks: list[ClientState] = []  # the state after each call of `gradient_at`
 
         def gradient_at(point: Sequence[jax.Array]) -> Arrays:
             before = state._replace(seeds=looks[-1].seeds) if looks else state
             arguments = before, frozen, batch, rows, sign * scale, training
             gradients, after = jax.grad(self._loss, has_aux=True)(list(point), *arguments)
-            looks.append(after)
+            looks.append(after if point is weights else after._replace(trainable=state.trainable))
             return [gradient / scale for gradient in gradients]
 
         with jax.default_matmul_precision(self._precision):
-            weights = tuple(state.trainable)
             gradients = self._rule(weights, gradient_at) if self._rule else gradient_at(weights)
-            scaled = [scale * g for g in _corrected(gradients, state.trainable, terms)]
-            trainable, slots = self._apply(scaled, state, lr)
+            scaled = [scale * g for g in _corrected(gradients, looks[0].trainable, terms)]
+            trainable, slots = self._apply(scaled, looks[0], lr)
         return looks[0]._replace(trainable=trainable, optimizer=slots, seeds=looks[-1].seeds)
 
     def test(
@@ -133,12 +146,12 @@ class StatelessModel:
         real = self._real(batch, rows)
         with self._holding(state._replace(trainable=trainable), frozen, real) as scope:
             measured = self._objective.measure(*batch, training=training, real=real)
-        statistics, integers, seeds = (
+        trained, statistics, integers, seeds = (
             [scope.get_current_value(variable) for variable in variables]
-            for variables in (self._statistics, self._integers, self._seeds)
+            for variables in (self._trainable, self._statistics, self._integers, self._seeds)
         )
         scores = state.scores + measured.scores
-        after = state._replace(statistics=statistics, integers=integers, seeds=seeds, scores=scores)
+        after = ClientState(trained, statistics, integers, state.optimizer, seeds, scores)
         return factor * jnp.sum(measured.loss), after
 
     def _apply(self, gradients: Arrays, state: ClientState, lr: jax.Array) -> tuple[Arrays, Arrays]:
@@ -165,7 +178,7 @@ class StatelessModel:
             _tracing,
             for_lanes(real, self._shortcuts),
             mock.patch.object(seed_generator, "global_seed_generator", lambda: self._unseeded),
-            keras.StatelessScope(mapping, collect_losses=True) as scope,
+            _Scope(mapping, collect_losses=True) as scope,
         ):
             yield scope
 

@@ -53,8 +53,8 @@ class JaxTrainer(KerasTrainer):
         super().__init__(config, startup.compute_capability(config.device))
         if any(getattr(own, "stateful", False) for own in models.all_layers(self.objective.model)):
             raise InputError(f"{config.model} has a stateful layer, which JAX cannot train here.")
-        memory = startup.memory_bytes(config.device)
-        budget = min(memory // 4 // config.device.sharers, _MOST_RESIDENT_BYTES)
+        limit, memory = startup.memory_bytes(config.device)
+        budget = min(limit // 4 // config.device.sharers, _MOST_RESIDENT_BYTES)
         self._data = DeviceData(self._device, budget)
         self.lanes = self.clients_at_once = config.lanes or self._default_lanes(memory)
         # Two calls at once would take twice a GPU's memory, and be no faster.

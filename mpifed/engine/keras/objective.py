@@ -16,7 +16,7 @@ from mpifed.core.trees import Tree, leaves, map_tree
 from mpifed.engine import backends
 from mpifed.engine.keras.outputs import Output, Tensor
 
-_MEAN = "sum_over_batch_size"
+MEAN = "sum_over_batch_size"  # Keras' name for the usual reduction of a loss
 
 
 class Measured(NamedTuple):
@@ -46,26 +46,15 @@ class Objective:
                 leaves(problem.heads), leaves(y), self._places, strict=True
             )
         ]
-        # Keras weighs a masked loss by the whole batch's mask, rows of weight zero included.
         trimmed = (o.trimmed(values[p]) for o, p in zip(self.outputs, self._places, strict=True))
-        self._is_masked = any(get_keras_mask(own) is not None for own in trimmed)
+        self.has_masked_output = any(get_keras_mask(own) is not None for own in trimmed)
         if getattr(model, "loss", None) is None:
             losses = self._as_outputs(raw, [output.default_loss() for output in self.outputs])
             model.compile("sgd", losses)
-        self._reductions = {getattr(f, "reduction", _MEAN) for f in tree.flatten(model.loss)}
+        self.reductions = {getattr(f, "reduction", MEAN) for f in tree.flatten(model.loss)}
         self._tells_training = "training" in inspect.signature(model.compute_loss).parameters
         # Keras makes a loss's variables on its first call, which cannot be inside a loop.
         self.measure(x, y, training=False)
-
-    @property
-    def is_mean_over_examples(self) -> bool:
-        """Whether the loss of a batch is known to be the mean of its examples' own losses."""
-        return (
-            all(output.loss_name for output in self.outputs)
-            and self._reductions == {_MEAN}
-            and not self._is_masked
-            and type(self.model).compute_loss is keras.Model.compute_loss
-        )
 
     def measure(self, x: Tree, y: Tree, *, training: bool, real: Tensor | None = None) -> Measured:
         """`real` is 0 for the rows that only fill up a batch."""
@@ -97,7 +86,7 @@ class Objective:
         )
         count, loss = ops.sum(counted[0]), ops.cast(loss, "float32")
         correct = ops.sum(counted[0] * self.outputs[0].hits(labels[0], values[0]))
-        is_sum = self._reductions <= {"sum", "none", None}
+        is_sum = self.reductions <= {"sum", "none", None}
         summed = ops.sum(loss) if is_sum else ops.mean(loss) * count
         return Measured(loss, ops.stack([count, summed, correct]), values[0])
 

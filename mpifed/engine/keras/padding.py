@@ -1,20 +1,51 @@
 """Telling whether rows that only fill up a batch can be kept out of a model's results."""
 
+from typing import Any
+
 import keras
 from keras import layers
 
 from mpifed.engine.keras import models
-from mpifed.engine.keras.objective import Objective
+from mpifed.engine.keras.objective import MEAN, Objective
 
 # Keras' own layers treat each row alone, but for these. BatchNorm does once it is given a mask.
 _MIXING_ROWS = (layers.Lambda, layers.ActivityRegularization, layers.MixUp, layers.CutMix)
 _ELEMENTWISE = {"Add", "Subtract", "Multiply", "Divide", "TrueDivide", "Cast", "NotEqual"}
+_LOSSES_BY_ROW = [
+    getattr(keras.losses, name)
+    for name in (
+        "binary_crossentropy binary_focal_crossentropy categorical_crossentropy "
+        "categorical_focal_crossentropy sparse_categorical_crossentropy hinge squared_hinge "
+        "categorical_hinge kl_divergence poisson cosine_similarity huber log_cosh "
+        "mean_squared_error mean_absolute_error mean_absolute_percentage_error "
+        "mean_squared_logarithmic_error"
+    ).split()
+]
 
 
 def can_pad(objective: Objective) -> bool:
-    """Whether a row's loss is known not to depend on the rest of its batch, BatchNorm aside."""
-    inside = models.all_layers(objective.model)
-    return objective.is_mean_over_examples and all(map(_treats_rows_alone, inside))
+    """Whether a batch's loss is known to be the mean of its rows' own, BatchNorm aside."""
+    model = objective.model
+    return (
+        type(model).compute_loss is keras.Model.compute_loss
+        and objective.reductions == {MEAN}
+        and not objective.has_masked_output  # Keras weighs the loss by the whole batch's mask
+        and all(map(_is_loss_by_row, keras.tree.flatten(model.loss)))
+        and all(map(_treats_rows_alone, models.all_layers(model)))
+    )
+
+
+def _is_loss_by_row(given: Any) -> bool:
+    if given is None:
+        return False
+    loss = keras.losses.get(given)
+    options = getattr(loss, "_fn_kwargs", {})
+    return (
+        getattr(loss, "__module__", "").startswith("keras.")
+        and getattr(loss, "fn", loss) in _LOSSES_BY_ROW
+        and options.get("ignore_class") is None  # which makes a mask
+        and options.get("axis", -1) == -1
+    )
 
 
 def _treats_rows_alone(layer: keras.Layer) -> bool:

@@ -19,6 +19,8 @@ from mpifed.results.files import flush
 
 Entry = bytes | str
 
+_loading = threading.Lock()  # NumPy parses headers with `ast`, which threads break in Python 3.11
+
 
 def as_arrays(state: State) -> dict[str, np.ndarray]:
     """A copy in the form that a checkpoint gives back, so that a resume changes no type."""
@@ -50,7 +52,7 @@ class WorkerStates:
         if (entry := self._entries.get(client)) is None:
             return {}
         source = io.BytesIO(entry) if isinstance(entry, bytes) else self._folder / entry
-        with np.load(source, allow_pickle=False) as arrays:
+        with _loading, np.load(source, allow_pickle=False) as arrays:
             return {name.removeprefix("_"): array for name, array in arrays.items()}
 
     def put(self, client: int, state: State) -> None:

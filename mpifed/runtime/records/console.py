@@ -81,8 +81,7 @@ class Console:
         self, settings: Settings, description: str, places: Sequence[Place], cohort: int
     ) -> None:
         lanes, gpus = settings.lanes or 1, {(p.host, p.uuid) for p in places if p.gpu is not None}
-        is_tf32_on_cores = settings.precision == "tf32" and not gpus
-        precision = _PRECISIONS["float32" if is_tf32_on_cores else settings.precision]
+        precision = _PRECISIONS[settings.precision]
         side_by_side = f", {lanes:,} clients side by side" if lanes > 1 else ""
         self.say(f"engine   {description}, in {precision}{side_by_side}")
         if lanes > 1 and -(-cohort // lanes) < len(gpus):

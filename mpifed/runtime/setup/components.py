@@ -1,4 +1,4 @@
-"""Which catalog serves which setting, and every check that needs neither data nor TensorFlow."""
+"""Which catalog serves which setting, and every check that needs neither data nor Keras."""
 
 import dataclasses
 import zipfile

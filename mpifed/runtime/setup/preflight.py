@@ -1,4 +1,4 @@
-"""The checks of a run that one process can make ahead of it, without TensorFlow."""
+"""The checks of a run that one process can make ahead of it, without Keras."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,6 +10,7 @@ from mpifed.results.folder import check_writable
 from mpifed.runtime.common.evaluation import Evaluation
 from mpifed.runtime.setup.resolve import ResolvedRun, fit_to_data
 from mpifed.runtime.setup.settings import checked_settings
+from mpifed.runtime.setup.trainer import resolve_engine
 
 
 def check(given: Mapping[str, Any], ranks: int) -> None:
@@ -19,6 +20,7 @@ def check(given: Mapping[str, Any], ranks: int) -> None:
 
 def training_on(requested: Settings, ranks: int) -> ResolvedRun:
     workers = ranks if requested.server_trains else max(1, ranks - 1)
+    resolve_engine(requested, places=())
     if not requested.resume:
         check_writable(Path(requested.results).expanduser())
     training = fit_to_data(requested, Federation(Prepared.make(requested, workers), requested))

@@ -38,7 +38,7 @@ def resolve_engine(requested: Settings, places: Sequence[Place]) -> dict[str, An
     return {
         "backend": backend,
         "lanes": requested.lanes or (1 if has_one_lane else None),
-        "precision": by_device if requested.precision == "auto" else requested.precision,
+        "precision": by_device if requested.precision in ("auto", "tf32") else requested.precision,
     }
 
 

@@ -48,7 +48,7 @@ def explain(
     runs: Sequence[Run], options: Options, out: Path, note: Callable[[str], None]
 ) -> Explanation:
     """Write the pictures, the maps and their similarity. The checks come before Keras loads."""
-    backend = backends.choose("auto", prefers_jax=runs[0].settings.get("backend") == "jax")
+    backend = backends.for_stored_run(runs[0].settings.get("backend", "tensorflow"))
     backends.set_environment(backend)
     for run in runs:
         if (kind := run.info["kind"]) not in ("train", "incentive"):

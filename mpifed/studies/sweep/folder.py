@@ -19,6 +19,8 @@ from mpifed.studies.sweep import tables
 from mpifed.studies.sweep.checking import Digests
 from mpifed.studies.sweep.grid import CASE, Cell, Grid
 
+_LEFT_TO_MPIFED = {"backend": "auto", "lanes": None}
+
 
 def locate(settings: Settings) -> Path:
     """The same for every start of a sweep. Nothing is made yet."""
@@ -40,7 +42,8 @@ def cell_folders(folder: Path, cells: Sequence[Cell], by_cell: Sequence[Digests]
     def found(digests: Digests) -> str:
         """A cell at the default precision stands for one in float32, where that is what it had."""
         name = None if digests.own in by_digest else by_digest.get(digests.at_default_precision)
-        is_same = name and _stored_settings(folder / name).get("precision") == "float32"
+        manifest = _manifest(folder / name) if name else None
+        is_same = manifest and manifest["settings"]["precision"] == "float32"
         return digests.at_default_precision if is_same else digests.own
 
     digests = list(map(found, by_cell))
@@ -51,10 +54,22 @@ def cell_folders(folder: Path, cells: Sequence[Cell], by_cell: Sequence[Digests]
     return [folder / by_digest[digest] for digest in digests]
 
 
-def backend_of(folder: Path) -> str | None:
-    """That of the cells that have begun."""
-    begun = filter(None, map(_stored_settings, sorted(folder.glob("*/"))))
-    return next((settings["backend"] for settings in begun), None)
+def chosen_backend(folder: Path) -> str | None:
+    """The back end of the cells that left the choice to mpifed, as all did before there was one."""
+    begun = list(filter(None, map(_manifest, sorted(folder.glob("*/")))))
+    left = [own for own in begun if own["requested"].items() >= _LEFT_TO_MPIFED.items()]
+    older = [own for own in begun if own["settings"]["backend"] == "tensorflow"]
+    return next((own["settings"]["backend"] for own in left or older), None)
+
+
+def check_backend(homes: Sequence[Path], backend: str) -> None:
+    """Back ends start from other weights, so one table must not hold both."""
+    for home in homes:
+        if (manifest := _manifest(home)) and (other := manifest["settings"]["backend"]) != backend:
+            raise InputError(
+                f"{home} was run on {other}, and this start of the sweep would take {backend}. "
+                f"Give --backend {backend} to run all cells on that."
+            )
 
 
 def write_index(folder: Path, grid: Grid, folders: Sequence[Path], best_by: str | None) -> int:
@@ -78,10 +93,10 @@ def write_tables(folder: Path) -> str:
         return tables.write(StoredSweep(folder))
 
 
-def _stored_settings(cell: Path) -> dict[str, Any]:
+def _manifest(cell: Path) -> dict[str, Any] | None:
     with suppress(InputError):  # it has not begun, or it is damaged and will be reported so
-        return read_manifest(cell)["settings"]
-    return {}
+        return read_manifest(cell)
+    return None
 
 
 @contextmanager

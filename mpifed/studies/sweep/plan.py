@@ -67,6 +67,7 @@ def make_plan(world: World, grid: Grid, ranks_per_run: int | None, console: Cons
     best_by = score_to_choose_by(grid, checked)
     digests = [own.digests for own in checked]
     homes = world.from_root(lambda: sweep_folder.cell_folders(folder, grid.cells, digests))
+    world.from_root(lambda: sweep_folder.check_backend(homes, backend))
     share = list(dict.fromkeys(homes))[task::tasks]
     left = world.from_root(lambda: turns.unfinished(share))
 
@@ -106,11 +107,12 @@ def cut_into_groups(ranks: int, ranks_per_run: int | None, runs: int) -> list[ra
 def _backend(grid: Grid, folder: Path, places: Sequence[Place]) -> str:
     """A process has one back end, so all cells get that of the cells that have begun, if any."""
     cells = [Settings(**cell.given) for cell in grid.cells]
-    if cells[0].backend == "auto" and (stored := sweep_folder.backend_of(folder)):
-        return backends.choose(stored)
     chosen = {resolve_engine(settings, places)["backend"] for settings in cells}
-    needs_jax = any((settings.lanes or 1) > 1 for settings in cells)
-    return "jax" if needs_jax or chosen == {"jax"} else "tensorflow"
+    if any((settings.lanes or 1) > 1 for settings in cells):
+        return "jax"
+    if cells[0].backend == "auto" and (earlier := sweep_folder.chosen_backend(folder)):
+        return backends.choose(earlier)
+    return "jax" if chosen == {"jax"} else "tensorflow"
 
 
 def _one_seed_of_each(cells: list[Cell]) -> list[Cell]:
