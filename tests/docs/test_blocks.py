@@ -18,6 +18,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from docs.pages import PAGES, ROOT, WALKTHROUGHS, Block, mpifed_call, reference
+from support import python
 
 from mpifed.cli.flags import given_settings
 from mpifed.cli.main import main
@@ -115,8 +116,13 @@ class Reader:
             self.has_skipped = True
             return
         self.has_trained |= command in TRAINS
+        words = [*command.split(), *arguments, *cut_short(command, runs)]
+        if "--backend" in words:  # this process has its back end already
+            done = python("-m", "mpifed", *words)
+            assert done.returncode == 0, done.stderr
+            return
         with contextlib.redirect_stderr(io.StringIO()) as said:
-            status = main([*command.split(), *arguments, *cut_short(command, runs)])
+            status = main(words)
         assert status == 0, f"mpifed {command} {' '.join(arguments)}\n{said.getvalue()}"
 
 
