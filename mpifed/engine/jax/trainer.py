@@ -28,8 +28,8 @@ from mpifed.core.user_code import blame
 from mpifed.engine.config import TrainerConfig
 from mpifed.engine.jax import segments, startup
 from mpifed.engine.jax.device_data import DeviceData
-from mpifed.engine.jax.errors import explaining_memory
 from mpifed.engine.jax.lanes import default_lanes, lane_bytes
+from mpifed.engine.jax.out_of_memory import explaining_memory
 from mpifed.engine.jax.programs import Programs
 from mpifed.engine.jax.stateless import Arrays, ClientState, StatelessModel
 from mpifed.engine.keras import models

@@ -1,4 +1,4 @@
-"""Turning two of JAX's failures into messages that say what to do."""
+"""Turning a device's lack of memory into a message that says what to do."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
