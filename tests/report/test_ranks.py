@@ -97,3 +97,10 @@ def test_a_missing_rank_a_short_log_and_a_cut_line_are_borne(tmp_path):
     computing = pictures["time-by-rank"].figure.axes[0].patches[:5]
     assert [bar.get_height() for bar in computing] == pytest.approx([0.2, 20, 0, 20, 2])
     assert pictures["accuracy"].figure.axes[0].lines[0].get_xdata()[-1] == 20
+
+
+def test_with_lanes_uneven_work_is_put_down_to_them(tmp_path):
+    computing = even()
+    computing[2] *= 3
+    text = said(timed(tmp_path / "run", computing, examples=[100, 100, 300, 100], lanes=8))
+    assert "whole batches of 8 clients. A smaller --lanes" in text
