@@ -58,7 +58,7 @@ def _cause(timing: Timing) -> str:
     more = _load(timing, worst, own) / _load(timing, peer, other)
     if more - 1 < (slowdown - 1) / 2:
         return f"Rank {worst}'s share of the work does not explain it: look at its machine."
-    if (lanes := timing.run.settings.get("lanes", 1)) > 1:
+    if (lanes := timing.run.settings.get("lanes") or 1) > 1:
         return (
             f"Rank {worst} has {more:.1f} times the work, since ranks get whole batches of "
             f"{lanes:,} clients. A smaller --lanes would spread it more evenly."
