@@ -7,13 +7,10 @@ import pkgutil
 import sys
 import warnings
 from types import ModuleType
-from typing import TYPE_CHECKING
 
 from mpifed.core.errors import InputError
+from mpifed.engine.config import Device
 from mpifed.engine.importing import hiding, muted, spared
-
-if TYPE_CHECKING:
-    from mpifed.engine.config import Device
 
 TITLES = {"tensorflow": "TensorFlow", "jax": "JAX"}
 _HOW_TO_INSTALL = {"tensorflow": "pip install tensorflow", "jax": "mpifed's `jax` extra"}
@@ -70,7 +67,7 @@ def set_environment(backend: str) -> None:
     module("startup", backend).set_environment()
 
 
-def start(backend: str, device: "Device") -> None:
+def start(backend: str, device: Device) -> None:
     """Import Keras on this back end, set up for repeatable results on the device."""
     set_environment(backend)
     others = [name for name in TITLES if name != backend]  # each would import the other
@@ -88,8 +85,6 @@ def start(backend: str, device: "Device") -> None:
 
 def start_to_predict(trained_on: str) -> None:
     """Import Keras unless it is there, so that a later run here still gets its usual bits."""
-    from mpifed.engine.config import Device
-
     if not loaded():
         start(for_stored_run(trained_on), Device(threads=os.cpu_count() or 1))
 

@@ -18,7 +18,7 @@ def lane_bytes(model: StatelessModel, weights: int, batch: Batch) -> int:
     state = jax.eval_shape(model.begin, flat, model.fresh_optimizer_state(), 0)
     frozen = [weight.value for weight in model.frozen]
     kept = jax.eval_shape(model.residuals, state, frozen, batch)
-    return _COPIES_OF_STATE * _bytes(state) + _bytes(kept)
+    return _COPIES_OF_STATE * tree_bytes(state) + tree_bytes(kept)
 
 
 def default_lanes(cohort: int, lane_bytes: int, device_bytes: int) -> int:
@@ -32,5 +32,5 @@ def default_lanes(cohort: int, lane_bytes: int, device_bytes: int) -> int:
     return math.ceil(cohort / math.ceil(cohort / most))
 
 
-def _bytes(tree: Any) -> int:
+def tree_bytes(tree: Any) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

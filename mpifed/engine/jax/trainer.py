@@ -28,7 +28,7 @@ from mpifed.core.user_code import blame
 from mpifed.engine.config import TrainerConfig
 from mpifed.engine.jax import segments, startup
 from mpifed.engine.jax.device_data import DeviceData
-from mpifed.engine.jax.lanes import default_lanes, lane_bytes
+from mpifed.engine.jax.lanes import default_lanes, lane_bytes, tree_bytes
 from mpifed.engine.jax.out_of_memory import explaining_memory
 from mpifed.engine.jax.programs import Programs
 from mpifed.engine.jax.stateless import Arrays, ClientState, StatelessModel
@@ -190,9 +190,7 @@ class JaxTrainer(KerasTrainer):
     @cached_property
     def _length(self) -> int:
         """The steps of a segment. A loop of fixed length never asks the host whether to go on."""
-        step_bytes = sum(
-            own.size * own.dtype.itemsize for own in jax.tree.leaves(self._full_batch())
-        )
+        step_bytes = tree_bytes(self._full_batch())
         most = max(1, min(_MOST_STEPS, _MOST_SEGMENT_BYTES // (self.lanes * step_bytes)))
         fewest, steps = self.config.steps
         most = most if fewest == steps else min(most, _UNEQUAL_STEPS)

@@ -170,7 +170,7 @@ class ExactSums:
     def _tensors(self, size: int) -> list[slice]:
         """A vector as long as the weights is taken to hold their tensors."""
         places = [place for place in self._layout.slices.values() if place.stop <= size]
-        is_like_weights = size in (self._layout.size, self._layout.count("trainable"))
+        is_like_weights = size in (self._layout.size, self._layout.trainable_size)
         return places if is_like_weights else [slice(0, size)]
 
 

@@ -76,7 +76,7 @@ def make_method(settings: Settings, strategy: Strategy, layout: Layout) -> Metho
     with blame(f"the algorithm {settings.algorithm}"):
         places = [layout.slices[i] for i in sorted(algorithm.private(layout)) if i in layout.slices]
     private = np.concatenate([np.arange(0), *(np.arange(p.start, p.stop) for p in places)])
-    cut = layout.count("trainable")
+    cut = layout.trainable_size
     if settings.compress and np.count_nonzero(private < cut) == cut:
         raise InputError(f"{settings.algorithm} keeps every layer private: nothing to --compress.")
     if settings.privacy:

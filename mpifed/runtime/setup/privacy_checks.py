@@ -72,7 +72,7 @@ def _uncovered(
 
 
 def check_statistics(layout: Layout, private: np.ndarray) -> None:
-    if np.count_nonzero(private >= layout.count("trainable")) < layout.count("statistic"):
+    if np.count_nonzero(private >= layout.trainable_size) < layout.count("statistic"):
         raise InputError(
             "--privacy cannot vouch for the model's BatchNorm statistics, which would leave the "
             "clients unclipped. Use GroupNorm, or keep them local with --algorithm fedbn."

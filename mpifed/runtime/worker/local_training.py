@@ -45,6 +45,8 @@ class LocalTraining:
         self._schedule, self._pipeline = command.schedule, job.pipelines[command.pipeline]
         stamp = f"round-{command.round:05d}-step{command.serial}"
         self._states = WorkerStates(shard, job.folder, stamp)
+        sizes = np.bincount(self._schedule.groups).tolist()
+        self._received = [self._received_by(group, size) for group, size in enumerate(sizes)]
         self._serve = partial(train_each, trainer, job.layout, command.lr)
         self.report = TrainReport(states=self._states.changed)
         self.sums = ExactSums(job.layout, len(command.schedule.cohort))
@@ -87,7 +89,7 @@ class LocalTraining:
 
     def _plain_batch(self, positions: np.ndarray) -> ClientBatch:
         """These clients as the default `client_update` trains them."""
-        schedule, received = self._schedule, self._received(positions)
+        schedule, received = self._schedule, self._received[self._group(positions)]
         turns, ids = schedule.turns[positions].tolist(), schedule.cohort[positions].tolist()
         return ClientBatch(
             data=list(map(self.batcher.data_of, turns, ids)),
@@ -141,7 +143,7 @@ class LocalTraining:
 
     def _algorithm_updates(self, positions: np.ndarray, clients: ClientBatch) -> list[ClientUpdate]:
         """Run `client_update` for all these clients, who meet at each call of `client.train`."""
-        received = self._received(positions)
+        received = self._received[self._group(positions)]
         reports = self._reports(positions, [LocalResult(0, 0, 0, 0, False)] * len(positions))
 
         def run(k: int, ask: Callable[[Request], Reply]) -> ClientUpdate:
@@ -195,10 +197,13 @@ class LocalTraining:
     def _group(self, positions: np.ndarray) -> int:
         return int(self._schedule.groups[positions[0]])
 
-    def _received(self, positions: np.ndarray) -> Received:
-        group = self._group(positions)
+    def _received_by(self, group: int, cohort_size: int) -> Received:
         start = self.arrays[f"start {group}"]
-        shared = {k[7:]: array for k, array in self.arrays.items() if k.startswith("shared ")}
+        shared = {
+            k.removeprefix("shared "): array
+            for k, array in self.arrays.items()
+            if k.startswith("shared ")
+        }
         weights = start[: self.job.layout.trainable_size]
         for array in (weights, *shared.values()):
             array.flags.writeable = False  # all this rank's clients see the same one
@@ -206,7 +211,7 @@ class LocalTraining:
             settings=self.job.settings,
             method=self._pipeline.method,
             lr=self.command.lr,
-            cohort_size=int(np.count_nonzero(self._schedule.groups == group)),
+            cohort_size=cohort_size,
             start=start,
             weights=weights,
             first=self.arrays.get("first"),

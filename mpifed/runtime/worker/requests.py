@@ -40,7 +40,7 @@ def train_each(
         kinds[frozenset(request.correction.terms)].append(index)
     replies: dict[int, Reply] = {}
     for indices in kinds.values():
-        clients = joined([requests[index] for index in indices], lr)
+        clients = _joined([requests[index] for index in indices], lr)
         trained = trainer.train(clients, Wanted(total=False, updates=range(len(clients))))
         states = trained.optimizer_states or [()] * len(clients)
         for row, (index, result) in enumerate(zip(indices, trained.results(layout), strict=True)):
@@ -48,13 +48,13 @@ def train_each(
     return [replies[index] for index in range(len(requests))]
 
 
-def joined(requests: Sequence[Request], lr: float, shares: np.ndarray | None = None) -> ClientBatch:
+def _joined(requests: Sequence[Request], lr: float) -> ClientBatch:
     terms = [request.correction.terms for request in requests]
     correction = GradientCorrection(**{k: _stacked([own[k] for own in terms]) for k in terms[0]})
     states = [own.optimizer_state for own in requests if own.optimizer_state is not None]
     return ClientBatch(
         data=[request.data for request in requests],
-        shares=np.ones(len(requests)) if shares is None else shares,
+        shares=np.ones(len(requests)),
         start=_stacked([request.start for request in requests]),
         lr=lr,
         correction=correction,

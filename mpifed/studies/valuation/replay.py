@@ -94,7 +94,7 @@ class Replay:
 
     def __init__(self, job: Job, history: History) -> None:
         self._job, self._history = job, history
-        self._cut = job.start.layout.count("trainable")
+        self._cut = job.start.layout.trainable_size
 
     def rounds(self) -> Iterator[Round]:
         job, history = self._job, self._history
