@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from mpifed.core.errors import InputError, check_format
+from mpifed.results import older_defaults
 from mpifed.results.files import write_text
 
 FORMAT = 1
@@ -80,9 +81,8 @@ def create(results: Path, name: str, dataset: str, ranks: int) -> Path:
 
 
 def write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
-    write_text(
-        folder / MANIFEST, json.dumps({"format": FORMAT, **manifest}, indent=1) + "\n", durable=True
-    )
+    versions = {"format": FORMAT, "defaults": older_defaults.DEFAULTS}
+    write_text(folder / MANIFEST, json.dumps(versions | manifest, indent=1) + "\n", durable=True)
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
@@ -97,6 +97,8 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         manifest["settings"] |= {
             k: v for k, v in _UNRECORDED.items() if k not in manifest["settings"]
         }
+    if "defaults" not in manifest:
+        older_defaults.upgrade(manifest)
     return manifest
 
 

@@ -57,7 +57,7 @@ class FixedClipping:
     epsilon: Positive | None = None
     delta: Annotated[float, Range(0, 1, open_low=True, open_high=True)] = 1e-5
     accountant: Literal["rdp", "pld"] = "rdp"
-    secure_rng: bool = False
+    secure_rng: bool = True
     horizon: Count | None = None
 
     def __post_init__(self) -> None:

@@ -1,0 +1,39 @@
+"""This process's record of progress, by which the watchdog tells a slow rank from a stuck one."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+SLOW_FACTOR = 10  # starting and compiling may take this many timeouts
+
+beats = 0  # only its change matters, so threads may race for it
+slow_tasks: list[None] = []
+clients_by_thread: dict[int, Sequence[int]] = {}
+
+
+def beat() -> None:
+    """Note that a step, a compiled call or a chunk of data is done, or that this rank waits."""
+    global beats
+    beats += 1
+
+
+@contextmanager
+def slow() -> Iterator[None]:
+    """For work that cannot report its progress, such as compiling."""
+    slow_tasks.append(None)
+    try:
+        yield
+    finally:
+        beat()
+        slow_tasks.pop()
+
+
+@contextmanager
+def working_on(clients: Sequence[int]) -> Iterator[None]:
+    """Name the clients that this thread trains or scores, in case it gets stuck."""
+    clients_by_thread[thread := threading.get_ident()] = clients
+    try:
+        yield
+    finally:
+        beat()
+        clients_by_thread.pop(thread, None)
