@@ -13,7 +13,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.only("jax")]
     [
         "--model cnn --clients 12 --partition dirichlet --lanes 4",
         f"--model {own('noisy')} --algorithm scaffold --lanes 5 --holdout 0.1",
-        "--privacy dp:noise=0.1 --clients 200 --clients-per-round 40",
+        "--privacy dp:noise=0.1,secure_rng=false --clients 200 --clients-per-round 40",
     ],
     ids=["cnn", "scaffold", "privacy"],
 )
