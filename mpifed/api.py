@@ -1,5 +1,6 @@
 """The Python interface: `run`, `load_run` and `load_sweep`."""
 
+import dataclasses
 import json
 import os
 from pathlib import Path
@@ -10,13 +11,14 @@ import numpy as np
 from mpifed.core.config import read_config
 from mpifed.core.errors import InputError, one_line
 from mpifed.core.protocols import Batch, Head, Problem
+from mpifed.core.scores import VALIDATION
 from mpifed.core.settings import overlay, parse_values
 from mpifed.core.specs import Spec
 from mpifed.core.trees import Tree, from_json, map_tree, row_count, take
 from mpifed.engine import backends
 from mpifed.methods.algorithms import Algorithm as Algorithm
+from mpifed.results import checkpoints, provenance
 from mpifed.results import folder as names
-from mpifed.results import provenance
 from mpifed.results.reader import StoredRun
 from mpifed.results.sweep import StoredSweep
 
@@ -30,9 +32,13 @@ class Run(StoredRun):
     """A results folder."""
 
     def model(
-        self, *, trust_code: bool = False, custom_objects: dict[str, Any] | None = None
+        self,
+        *,
+        trust_code: bool = False,
+        custom_objects: dict[str, Any] | None = None,
+        last: bool = False,
     ) -> "keras.Model":
-        """The Keras model, with the newest weights.
+        """The Keras model of the round that --keep-best chose by validation, else of the `last`.
 
         A model with layers of your own needs their classes: pass them in `custom_objects`, or set
         `trust_code` to run the copy of your model's file that the folder keeps.
@@ -55,17 +61,22 @@ class Run(StoredRun):
             model = models.build_model(self._spec("model", trust_code), problem)
             if not model.built:
                 model(problem.sample.x)
-        models.set_weights(model, self.weights())
+        models.set_weights(model, self.weights() if last else self._chosen_weights())
         return model
 
     def predict(
-        self, rows: Any, *, model: "keras.Model | None" = None, trust_code: bool = False
+        self,
+        rows: Any,
+        *,
+        model: "keras.Model | None" = None,
+        trust_code: bool = False,
+        last: bool = False,
     ) -> np.ndarray:
         """Predict for new data, prepared as the run's own was.
 
         `rows` is a DataFrame or a file after a run on a table, else arrays like the stored ones.
         Gives the probability of class 1 for two classes, a row of probabilities for more, or the
-        regressed values in the target's units. `model` takes the place of the final one.
+        regressed values in the target's units. `model` takes the place of the run's own.
         """
         self._need_keras_model()
         from mpifed.data import new_inputs, transforms
@@ -77,13 +88,23 @@ class Run(StoredRun):
         from mpifed.engine.keras.objective import Objective
 
         x, preprocess = map_tree(np.asarray, x), transforms.PREPROCESSORS.make(spec)
-        objective = Objective(model or self.model(trust_code=trust_code), self._problem())
+        objective = Objective(
+            model or self.model(trust_code=trust_code, last=last), self._problem()
+        )
         parts = (
             take(x, slice(i, i + _PREDICT_ROWS)) for i in range(0, row_count(x), _PREDICT_ROWS)
         )
         predicted = [objective.predict(transforms.for_model(preprocess(part))) for part in parts]
         mean, deviation = self.info["data"]["target_scale"] or (0, 1)
         return np.concatenate(predicted or [np.ones(0)]) * deviation + mean
+
+    def _chosen_weights(self) -> list[np.ndarray]:
+        """Those of the round whose scores stand for the run."""
+        if not (self.settings.get("keep_best") or "").startswith(VALIDATION):
+            return self.weights()
+        stored = checkpoints.read(self.path)[0]
+        flat = stored.part("run").get("best", stored.weights.flat)
+        return dataclasses.replace(stored.weights, flat=flat).arrays()
 
     def _need_keras_model(self) -> None:
         if (kind := self.info["kind"]) in ("value", "vertical"):

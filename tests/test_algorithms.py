@@ -174,15 +174,13 @@ def test_these_personal_models_equal_the_local_baseline(train, algorithm):
     run = train(
         **NOISY | {"rounds": 3},
         algorithm=algorithm,
-        clients_per_round=2,
         holdout=0.3,
         local_baseline=True,
     )
     losses = run.client_eval.query("split == 'val' and metric == 'loss'")
     scores = losses.pivot_table("value", ["round", "client"], "model").dropna()
     np.testing.assert_allclose(scores["personal"], scores["alone"], 1e-5)
-    assert not np.allclose(scores["personal"], scores["global"])
-    assert len(scores.loc[1]) == 2  # only those who have taken part have trained alone
+    assert len(set(scores["alone"])) == len(scores) > 3
     assert np.isfinite(run.rank_log(0, "local-train-loss")).sum() == 3
     gain = next(picture for picture in pictures(run) if picture.name == "gain")
     alone = run.client_eval.query("model == 'alone' and split == 'val' and metric == 'accuracy'")

@@ -69,7 +69,8 @@ CONTESTS[1] |= WITH_STATISTICS
 UPLINKS = [
     {"model": "mlp:hidden=[5]", "compress": codec, "privacy": privacy}
     for codec, privacy in zip_longest(
-        reversed(CODECS.entries), (f"{name}:noise=0.2" for name in MECHANISMS.entries)
+        reversed(CODECS.entries),
+        (f"{name}:noise=0.2,secure_rng=false" for name in MECHANISMS.entries),
     )
 ]
 UPLINKS[0] |= {"algorithm": "fedadam", "edges": 2}

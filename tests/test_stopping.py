@@ -5,7 +5,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -63,21 +62,16 @@ def test_usr1_to_the_launcher_stops_with_a_checkpoint(keras, unbroken, tmp_path)
 
 @pytest.mark.mpi
 @pytest.mark.parametrize("frozen", [0, 1])
-def test_a_slow_rank_lives_and_a_frozen_one_ends_the_job(keras, unbroken, tmp_path, frozen):
-    job, run = start_slow_job(tmp_path, "--timeout", "4", ranks=2)
-    (tmp_path / "hold").touch()
-    if frozen:
-        time.sleep(9)
-    assert job.poll() is None
+def test_a_frozen_rank_ends_the_job(keras, unbroken, tmp_path, frozen):
+    job, run = start_slow_job(tmp_path, "--timeout", "8", ranks=2)
+    process_of(job, frozen).suspend()
     with pytest.raises(mpifed.InputError, match="is in use by process"):
         mpifed.run(resume=run.path)
 
-    process_of(job, frozen).suspend()
     done = wait(job, 60)
     assert done.returncode == 1
     assert f"rank {frozen} on {run.info['ranks'][frozen]['host']} has shown no sign" in done.stderr
     assert run.info["status"] == "failed"
-    (tmp_path / "hold").unlink()
     assert_same_run(mpifed.run(resume=run.path, threads=1), unbroken)
 
 

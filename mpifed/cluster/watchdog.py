@@ -2,6 +2,7 @@
 
 Rank 0's thread and the others' exchange signs of life, whatever their main threads are busy with.
 So a slow rank is never taken for a dead one, and a failure or a signal is acted on at once.
+Each thread also ends the job if its own rank has work and makes no progress.
 """
 
 import sys
@@ -13,7 +14,9 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from mpifed.cluster import resources, signals
+from mpifed.cluster.stalls import StallDetector
 from mpifed.cluster.world import World
+from mpifed.core import heartbeat
 
 _TICK_SECONDS = 0.1
 _BEAT_SECONDS = 5.0
@@ -48,8 +51,11 @@ class Watchdog:
         on_failure: Callable[[Failure], None] = lambda _: None,
         on_stop: Callable[[str], None] = lambda _: None,
         may_exit: bool = False,  # even as a lone process, which could be a notebook
+        whereabouts: Callable[[], str] = lambda: "at its work",
     ) -> None:
-        self._may_exit = may_exit
+        self._may_exit, self._whereabouts = may_exit, whereabouts
+        self._stalls, self._progress_timeout = StallDetector(), timeout
+        self.stall: Failure | None = None  # set if a lone process was interrupted for one
         self._saving: threading.Thread | None = None
         self.stopping = threading.Event()  # the main thread should wind up
         self._on_failure, self._on_stop = on_failure, on_stop
@@ -68,7 +74,8 @@ class Watchdog:
     def begin(self, timeout: float) -> None:
         """The start is over: from here on there is work that a stop should save."""
         self._silence.update(dict.fromkeys(list(self._silence), 0.0))
-        self._timeout, self._has_begun = timeout, True
+        heartbeat.beat()
+        self._timeout, self._progress_timeout, self._has_begun = timeout, timeout, True
 
     def tell(self, text: str) -> None:
         """Have rank 0 call `on_news` with this soon, however busy it is."""
@@ -105,6 +112,8 @@ class Watchdog:
             # A job that was suspended as a whole, or a laptop that slept, has missed no beat.
             passed = min(time.monotonic() - began, 1.0)
             self._count_silence(passed)
+            if not self._closing.is_set():
+                self._check_progress(passed)
 
             if self._closing.is_set():
                 if not closing_for:  # nothing follows a goodbye, so no message is left in MPI
@@ -167,6 +176,28 @@ class Watchdog:
                         f"{self._timeout:g} s (--timeout), so the job is ended."
                     )
                 )
+
+    def _check_progress(self, passed: float) -> None:
+        is_slow = not self._has_begun or bool(heartbeat.slow_tasks)
+        limit = self._progress_timeout * (heartbeat.SLOW_FACTOR if is_slow else 1)
+        if (idle := self._stalls.idle_seconds(passed)) <= limit:
+            return
+        if self.stall:
+            if idle > limit + _PATIENCE_SECONDS:  # it is stuck outside Python
+                self._end(self.stall)
+            return
+        rank, (where, stacks) = self._world.rank, self._stalls.where()
+        allowed = f"{heartbeat.SLOW_FACTOR} times --timeout" if is_slow else "--timeout"
+        stall = Failure(
+            f"rank {rank} on {self._hosts[rank]} made no progress for {limit:g} s ({allowed}) "
+            f"{self._whereabouts()}{where}, so the job is ended.",
+            stacks,
+        )
+        if self._world.size > 1 or self._may_exit:
+            self.fail(stall)
+        self.stall = stall
+        self.stopping.set()
+        self._stalls.interrupt()
 
     def _send(self, message: Any, ranks: list[int]) -> None:
         self._sends += [(rank, self._world.post(message, rank)) for rank in ranks]

@@ -14,6 +14,7 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 
 from mpifed.cluster import library
+from mpifed.core import heartbeat
 from mpifed.core.errors import (
     FAILURES,
     InputError,
@@ -189,8 +190,10 @@ class World:
     def together(self, step: Callable[[], T]) -> T:
         """Run `step` on every rank. If any finds bad input, all raise that error.
 
-        In a group, any other exception becomes a SharedError likewise.
+        It names the ranks that met it, if the step gave another rank a result. In a group, any
+        other exception becomes a SharedError likewise.
         """
+        heartbeat.beat()
         if self.size == 1:
             return step()
         problem: MpifedError | None = None
@@ -203,8 +206,9 @@ class World:
                 raise
             problem = SharedError(one_line(error), foreign_traceback(error))
         self.barrier()
-        if problem := next(filter(None, self.all_gather(problem)), None):
-            raise problem
+        outcomes = self.all_gather(problem or result is not None)
+        if errors := {k: own for k, own in enumerate(outcomes) if isinstance(own, MpifedError)}:
+            raise _first_of(errors) if True in outcomes else errors[min(errors)]
         return result
 
     def from_root(self, step: Callable[[], T]) -> T:
@@ -281,7 +285,16 @@ class World:
             if (waited := time.perf_counter() - naps_from) < 0:
                 os.sched_yield()
             else:
+                heartbeat.beat()  # to wait for other ranks is no fault of this one
                 time.sleep(_nap(waited, expected_seconds))
+
+
+def _first_of(errors: Mapping[int, MpifedError]) -> MpifedError:
+    """The first error, with the ranks that met it."""
+    first = errors[min(errors)]
+    ranks = [str(rank) for rank, error in errors.items() if str(error) == str(first)]
+    where = f"rank{'s' * (len(ranks) > 1)} {', '.join(ranks)}"
+    return type(first)(f"only on {where}: {first}", first.traceback)
 
 
 def _nap(waited: float, expected: float) -> float:

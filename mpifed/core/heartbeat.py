@@ -29,11 +29,16 @@ def slow() -> Iterator[None]:
 
 
 @contextmanager
-def working_on(clients: Sequence[int]) -> Iterator[None]:
-    """Name the clients that this thread trains or scores, in case it gets stuck."""
-    clients_by_thread[thread := threading.get_ident()] = clients
+def busy() -> Iterator[None]:
+    """For a task on a worker's thread, whose stack is shown if the rank gets stuck."""
+    working_on(())
     try:
         yield
     finally:
         beat()
-        clients_by_thread.pop(thread, None)
+        del clients_by_thread[threading.get_ident()]
+
+
+def working_on(clients: Sequence[int]) -> None:
+    """Name the clients that this busy thread trains or scores."""
+    clients_by_thread[threading.get_ident()] = clients

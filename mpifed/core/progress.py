@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from mpifed.core import heartbeat
 from mpifed.core.terminal import terminal_width
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ def progress(label: str, total: float | None, unit: str) -> Iterator[Callable[[f
 
     def advance(amount: float) -> None:
         nonlocal done, line_due
+        heartbeat.beat()
         done += amount
         text = f"{label}: {done:,.0f}{f' of {total:,.0f}' if total else ''} {unit}"
         if width:

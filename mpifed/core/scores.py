@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from mpifed.core.settings import Target
 
 VALIDATION = ("val_", "client_")  # how the columns begin that --holdout adds
+PERSONAL = "personal_test_"  # and those of the clients' own models, under private layers
 
 _BETTER_WHEN_LOWER = re.compile(r"loss|error|cost|mse|mae|std")
 
@@ -25,3 +26,9 @@ def reached(target: Target | None, row: Mapping[str, float]) -> bool:
         return False
     column = target.column
     return merit(column, row.get(column, math.nan)) >= merit(column, target.value)
+
+
+def infinite_loss(row: Mapping[str, float]) -> str | None:
+    """The first of a round's evaluated losses that is not finite."""
+    losses = ("test_loss", "val_loss", f"{PERSONAL}loss", "client_loss_mean")
+    return next((column for column in losses if math.isinf(row.get(column, 0))), None)

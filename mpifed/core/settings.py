@@ -202,7 +202,7 @@ class Settings:
         "machine", 256, "MiB of the clients' states kept in memory; the rest is on disk", free=True
     )
     timeout: Annotated[float, Range(1)] | Duration = setting(
-        "machine", 1800.0, "seconds that a rank may show no sign of life", free=True
+        "machine", 1800.0, "seconds that a rank with work may make no progress", free=True
     )
 
     def __post_init__(self) -> None:

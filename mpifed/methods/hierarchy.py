@@ -16,11 +16,16 @@ def edge_of(clients: np.ndarray, population: int, edges: int) -> np.ndarray:
     return clients * edges // population
 
 
+def turns_of(server: RoundServer) -> range:
+    """The numbers of the edges' rounds within this one, which key cohorts and batches."""
+    count = server.settings.edge_rounds
+    return range((server.round - 1) * count + 1, server.round * count + 1)
+
+
 def synchronous_mean(server: RoundServer) -> Mean | None:
     """Every edge runs FedAvg rounds from the global model; then the edges' moves are averaged."""
     settings, moves = server.settings, server.edges
-    for index in range(settings.edge_rounds):
-        turn = (server.round - 1) * settings.edge_rounds + index + 1
+    for turn in turns_of(server):
         cohort = server.sample(turn)
         owners = edge_of(cohort, len(server.sizes), settings.edges)
         groups = {

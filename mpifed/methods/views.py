@@ -59,18 +59,20 @@ class Mean:
 
     @classmethod
     def combine(cls, weights: Sequence[float], means: Sequence["Mean"]) -> "Mean":
-        """The weighted sum, with the counts added up."""
+        """The weighted sum, with the counts added up. A vector that a mean lacks counts as 0."""
 
-        def total(vectors: Sequence[np.ndarray]) -> np.ndarray:
-            terms = (np.float32(w) * vector for w, vector in zip(weights, vectors, strict=True))
+        def total(vectors: Sequence[np.ndarray | None]) -> np.ndarray:
+            pairs = zip(weights, vectors, strict=True)
+            terms = (np.float32(weight) * vector for weight, vector in pairs if vector is not None)
             return sum(terms, next(terms))
 
         if list(weights) == [1]:
             return means[0]
+        names = dict.fromkeys(name for mean in means for name in mean.extras)
         return cls(
             total([mean.delta for mean in means]),
             total([mean.statistics for mean in means]),
-            {name: total([mean[name] for mean in means]) for name in means[0].extras},
+            {name: total([mean.extras.get(name) for mean in means]) for name in names},
             sum(mean.clients for mean in means),
             sum(mean.examples for mean in means),
         )

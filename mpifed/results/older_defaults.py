@@ -13,7 +13,7 @@ DEFAULTS = 2
 
 # By setting and built-in name: the parameters that had another default.
 _PARAMETERS: dict[str, dict[str, dict[str, Any]]] = {
-    "privacy": {name: {"secure_rng": False} for name in ("dp", "dp-adaptive")},
+    "privacy": {name: {"secure_rng": False, "delta": 1e-5} for name in ("dp", "dp-adaptive")},
 }
 
 
@@ -21,7 +21,7 @@ def spelled_out(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Those of the plain `settings` that must change to mean what they meant.
 
     >>> spelled_out({"privacy": "dp:noise=2", "rounds": 3})
-    {'privacy': 'dp:noise=2,secure_rng=false'}
+    {'privacy': 'dp:noise=2,secure_rng=false,delta=1e-05'}
     """
     changed = {}
     for key, by_name in _PARAMETERS.items():
@@ -36,10 +36,14 @@ def upgrade(manifest: dict[str, Any]) -> None:
     """Bring a run.json up to date. The command that began the run still matches `requested`."""
     settings = manifest["settings"]
     changed = spelled_out(settings)
+    is_personal = Spec.parse(settings.get("algorithm", "fedavg")).name in ("fedper", "fedbn")
+    if terms := manifest.get("privacy"):
+        spec = Spec.parse((settings | changed)["privacy"])
+        terms |= {"simulated": not spec.params["secure_rng"], "amplified": terms["rate"] < 1}
+        if is_personal and "epsilon" in spec.params:  # it would be calibrated otherwise today
+            kept = {k: v for k, v in spec.params.items() if k not in ("epsilon", "horizon")}
+            changed["privacy"] = str(Spec(spec.name, kept | {"noise": terms["noise"]}))
     manifest["requested"] = {key: settings.get(key) for key in changed} | manifest["requested"]
     settings |= changed
-    if manifest.get("privacy"):
-        manifest["privacy"]["simulated"] = not Spec.parse(settings["privacy"]).params["secure_rng"]
-    if "algorithm" in settings:
-        manifest["personal"] = Spec.parse(settings["algorithm"]).name in ("fedper", "fedbn")
+    manifest["personal"] = is_personal
     manifest["defaults"] = DEFAULTS

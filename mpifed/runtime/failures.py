@@ -57,8 +57,10 @@ class GuardedRank:
             self._writer.fail(error)
         elif self.folder:  # rank 0 is gone, or never got to write
             with suppress(OSError, InputError):
-                marked = names.read_manifest(self.folder) | {"status": "failed", "error": error}
-                names.write_manifest(self.folder, marked)
+                manifest = names.read_manifest(self.folder)
+                if manifest["status"] == "running":  # else this start has not touched the run
+                    marks = {"status": "failed", "error": error}
+                    names.write_manifest(self.folder, manifest | marks)
 
     def whereabouts(self) -> str:
         """How far this rank has come, such as "in round 3"."""
@@ -99,7 +101,8 @@ class GuardedRank:
             stack.enter_context(threadpool_limits(1, "blas"))  # its results change with threads
             stack.enter_context(keeping_gpu_grant())
             stack.enter_context(signals.catching(self._interrupt_if_alone))
-            watchdog = Watchdog(world, timeout, self._record_failure, self._record_stop, is_command)
+            handlers = self._record_failure, self._record_stop
+            watchdog = Watchdog(world, timeout, *handlers, is_command, self.whereabouts)
             stack.callback(watchdog.close)
             if is_command:
                 signals.kill_in(0)  # the watchdog has taken over
@@ -118,6 +121,9 @@ class GuardedRank:
                 if not isinstance(error, Exception):
                     raise
                 raise RunError(failure.message, failure.traceback) from error
+            if stall := watchdog.stall:
+                self._record_failure(stall)
+                raise RunError(stall.message, stall.traceback)
         if finish.error:
             raise RunError(finish.error)
         if finish.status == "stopped" or not self.folder:

@@ -11,6 +11,7 @@ from typing import Any
 from mpifed.cluster.resources import keep_freed_memory
 from mpifed.cluster.watchdog import Watchdog
 from mpifed.cluster.world import World
+from mpifed.core import heartbeat
 from mpifed.core.settings import Settings, seconds_of
 from mpifed.results.recorder import Recorder
 from mpifed.runtime.collectives import Collectives, OnError
@@ -43,7 +44,8 @@ class TrainingRank(GuardedRank):
     def take_part(self, watchdog: Watchdog, stack: ExitStack) -> Finish:
         world, console = self.world, self.console
         requested = agreed_settings(world, self.given, console, self.kind)
-        job = self.prepare(requested, stack)
+        with heartbeat.slow():
+            job = self.prepare(requested, stack)
         self.folder = job.folder
         if self.is_command:  # only now, so that what preparing the data took is given back
             keep_freed_memory()

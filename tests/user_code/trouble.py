@@ -45,3 +45,35 @@ class Fails(mpifed.Algorithm):
 def slow(rounds_done):
     time.sleep(0.1 * bool(os.environ.get("TROUBLE")))
     return 1.0
+
+
+class Stalls(mpifed.Algorithm):
+    """FedAvg, until it sleeps for ever in round 2."""
+
+    def __init__(self, where):
+        self.where = where
+
+    def client_update(self, client):
+        delta = super().client_update(client)
+        while (self.where, client.id) == ("client", 1) and client.state:
+            time.sleep(0.1)
+        client.state["has_trained"] = True
+        return delta
+
+    def server_update(self, server, mean):
+        if (self.where, server.round) == ("server", 2):
+            time.sleep(1e6)
+        return super().server_update(server, mean)
+
+
+def never():
+    time.sleep(1e6)
+
+
+def not_on_rank_2(input_shape, outputs):
+    import keras
+    from mpi4py import MPI
+
+    if MPI.COMM_WORLD.rank == 2:
+        raise FileNotFoundError("no such file on this host")
+    return keras.Sequential([keras.layers.Flatten(), keras.layers.Dense(10)])

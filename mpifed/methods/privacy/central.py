@@ -10,9 +10,11 @@ import numpy as np
 from mpifed.core.errors import InputError
 from mpifed.core.settings import Settings
 from mpifed.core.streams import stream
+from mpifed.methods.algorithms.base import Algorithm, overrides
 from mpifed.methods.privacy import MECHANISMS
 from mpifed.methods.privacy.accounting import Accountant
-from mpifed.methods.privacy.mechanisms import FixedClipping, Randomness, SystemRandomness
+from mpifed.methods.privacy.mechanisms import FixedClipping
+from mpifed.methods.privacy.randomness import KeyedRandomness, Randomness
 from mpifed.methods.samplers import poisson_rate
 from mpifed.methods.views import Mean
 
@@ -23,36 +25,46 @@ class CentralDP:
 
     mechanism: FixedClipping
     accountant: Accountant
+    rate: float  # at which clients are sampled
     cohort: float  # as expected; a sum is divided by this, whoever came
     seed: int
 
     @classmethod
-    def of(cls, settings: Settings, sizes: np.ndarray, cohort: int) -> "CentralDP":
+    def of(
+        cls, settings: Settings, sizes: np.ndarray, cohort: int, algorithm: Algorithm | None = None
+    ) -> "CentralDP":
+        """Private layers carry a client's data into later rounds, so sampling earns no credit."""
         assert settings.privacy is not None
         own, clients = MECHANISMS.make(settings.privacy), int(np.count_nonzero(sizes))
         rate = poisson_rate(settings, cohort, clients)
+        credited = 1.0 if algorithm and overrides(algorithm, "private") else rate
         try:
             if own.epsilon and own.horizon:
-                terms = own.accountant, rate, own.epsilon, own.delta, own.horizon
+                terms = own.accountant, credited, own.epsilon, own.delta, own.horizon
                 accountant = Accountant.calibrated(*terms)
             else:
-                accountant = Accountant(own.accountant, rate, own.given_noise, own.delta)
+                accountant = Accountant(own.accountant, credited, own.given_noise, own.delta)
             own.update_noise(accountant.noise, rate * clients)
         except InputError as error:
             raise InputError(f"--privacy: {error}") from None
         for concern in _concerns(own, clients, settings.rounds):
             warnings.warn(concern, stacklevel=1)
-        return cls(own, accountant, rate * clients, settings.seed)
+        return cls(own, accountant, rate, rate * clients, settings.seed)
 
-    def randomness(self, purpose: str, turn: int) -> Randomness:
-        return SystemRandomness() if self.mechanism.secure_rng else stream(self.seed, purpose, turn)
+    def randomness(self, key: np.ndarray | None, purpose: str, turn: int) -> Randomness:
+        if not self.mechanism.secure_rng:
+            return stream(self.seed, purpose, turn)
+        assert key is not None
+        return KeyedRandomness(key, purpose, turn)
 
-    def release(self, mean: Mean, fits: np.ndarray, clip: float, number: int) -> tuple[Mean, float]:
+    def release(
+        self, mean: Mean, fits: np.ndarray, clip: float, rng: Randomness
+    ) -> tuple[Mean, float]:
         """From the mean of a round's clipped updates: what may be seen, and the next clip.
 
         `fits` says of each sampled client whether its update was within the clip.
         """
-        own, noise, rng = self.mechanism, self.accountant.noise, self.randomness("noise", number)
+        own, noise = self.mechanism, self.accountant.noise
         total = rng.standard_normal(len(mean.delta))
         total *= own.update_noise(noise, self.cohort) * clip
         total += np.float32(mean.clients) * mean.delta
@@ -66,8 +78,10 @@ class CentralDP:
         return {
             "accountant": own.kind,
             "delta": own.delta,
-            "rate": own.rate,
+            "rate": self.rate,
+            "amplified": own.rate < 1,
             "noise": own.noise,
+            "simulated": not self.mechanism.secure_rng,
             "planned_epsilon": epsilon if math.isfinite(epsilon) else None,
         }
 
@@ -77,8 +91,6 @@ def _concerns(mechanism: FixedClipping, clients: int, rounds: int) -> list[str]:
     found = {
         f"delta={own.delta:g} is not below 1/{clients:,}, so it allows a whole client's data to "
         "leak. Choose a smaller one.": own.delta >= 1 / clients,
-        "secure_rng draws cohorts and noise from the operating system, so this run cannot be "
-        "repeated.": own.secure_rng,
         f"the noise was calibrated for {horizon} rounds, so ε passes {own.epsilon} after "
         "those.": rounds > horizon,
     }

@@ -1,34 +1,17 @@
 """Clipping each update, and adding Gaussian noise to their sum."""
 
 import math
-import os
 from dataclasses import dataclass
-from typing import Annotated, Literal, Protocol
+from typing import Annotated, Literal
 
 import numpy as np
 
 from mpifed.core.errors import InputError
 from mpifed.core.values import Count, NonNegative, Positive, Range, Share
+from mpifed.methods.privacy.randomness import Randomness
 
 _USUAL_NOISE = 1.0
-
-
-class Randomness(Protocol):
-    def random(self, size: int, /) -> np.ndarray: ...
-
-    def standard_normal(self, size: int, /) -> np.ndarray: ...
-
-
-class SystemRandomness:
-    """Every bit comes from the operating system, so no seed can bring it back."""
-
-    def random(self, size: int) -> np.ndarray:
-        return (np.frombuffer(os.urandom(8 * size), np.uint64) >> 11) * 2.0**-53
-
-    def standard_normal(self, size: int) -> np.ndarray:
-        """By Box and Muller's transform."""
-        radii = np.sqrt(-2 * np.log1p(-self.random(size)))
-        return radii * np.cos(2 * np.pi * self.random(size))
+USUAL_DELTA = 1e-5
 
 
 def norm_of(update: np.ndarray) -> float:
@@ -55,7 +38,7 @@ class FixedClipping:
     clip: Positive = 1.0
     noise: NonNegative | None = None
     epsilon: Positive | None = None
-    delta: Annotated[float, Range(0, 1, open_low=True, open_high=True)] = 1e-5
+    delta: Annotated[float, Range(0, 1, open_low=True, open_high=True)] = USUAL_DELTA
     accountant: Literal["rdp", "pld"] = "rdp"
     secure_rng: bool = True
     horizon: Count | None = None

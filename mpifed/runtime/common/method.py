@@ -14,6 +14,7 @@ from mpifed.methods.algorithms.base import has_own_client_update
 from mpifed.methods.compression import Compressor
 from mpifed.methods.samplers import SAMPLERS, Sampler
 from mpifed.methods.schedules import SCHEDULES
+from mpifed.runtime.records.columns import check_held_by_clients
 from mpifed.runtime.setup.privacy_checks import check_statistics
 
 MAX_EDGE_BYTES = 8 << 30  # each rank holds a model and a sum for every edge
@@ -79,6 +80,8 @@ def make_method(settings: Settings, strategy: Strategy, layout: Layout) -> Metho
     cut = layout.trainable_size
     if settings.compress and np.count_nonzero(private < cut) == cut:
         raise InputError(f"{settings.algorithm} keeps every layer private: nothing to --compress.")
+    if private.size and not settings.resume:
+        check_held_by_clients(settings)
     if settings.privacy:
         check_statistics(layout, private)
     return Method(

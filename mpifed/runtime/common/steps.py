@@ -54,12 +54,16 @@ class Hooks:
     """
 
     name = ""  # of its state in a checkpoint
+    secrets: Sequence[str] = ()  # in its state: hidden from other users, and erased at the finish
     columns: Sequence[str] = ()  # of rounds.csv, filled from `server.record`
     tables: Mapping[str, Sequence[str]] = {}  # its files and their columns; see `server.tables`
 
     def describe(self) -> dict[str, Any]:
         """Its entries in run.json."""
         return {}
+
+    def begin(self, state: State) -> None:
+        """On the server, at each start of the job: complete its state before it is checkpointed."""
 
     def before_training(self, server: "ServerRound", command: Train) -> None:
         """On the server: add to the command what its client hook needs, or what to gather."""
@@ -91,7 +95,7 @@ class Step(Hooks):
     def on_client(self, update: ClientUpdate, command: Train) -> None:
         """On a worker, for each client that has not diverged."""
 
-    def cohort_randomness(self, purpose: str, turn: int) -> Any:
+    def randomness(self, server: "ServerRound", purpose: str, turn: int) -> Any:
         """On the server: a generator for drawing cohorts in place of the seeded one, or None."""
 
     def before_losses(self) -> None:
@@ -115,7 +119,7 @@ class Observer(Hooks):
 class Pipeline:
     """A method and its chain. A run's first pipeline makes the global model.
 
-    Any other trains the same cohorts, and changes only the clients' states.
+    Any other trains every client in every round, and changes only the clients' states.
     """
 
     name: str  # begins the names of its per-rank logs

@@ -45,8 +45,9 @@ class BaseWriter:
         self._lock = threading.Lock()
         self._saved: dict[str, Any] = {}  # the round and hash of the checkpoint
         self._update = Throttle(self._write_manifest, 1, share=0.005)
+        self._before = names.read_manifest(folder) if self._is_resumed else {}
         if self._is_resumed:
-            manifest["requested"] = names.read_manifest(folder)["requested"]
+            manifest["requested"] = self._before["requested"]
             recorder.rewind(folder, state.rounds_done)
         self._tables = {name: Table(folder / name, own) for name, own in columns.items()}
         self._rounds = self._tables[names.ROUNDS]
@@ -61,9 +62,15 @@ class BaseWriter:
             self._save_state()
 
     def fail(self, error: str) -> None:
-        """Like `save`, but if no checkpoint can be written, run.json tells of the last one."""
+        """Like `save`, but if no checkpoint can be written, run.json tells of the last one.
+
+        A finished run stays as it was if its extension has added no round.
+        """
+        before, status = self._before, "failed"
+        if before.get("status") == "finished" and before["rounds_done"] == self.state.rounds_done:
+            self.manifest, status = before, "finished"
         try:
-            self.save("failed", error)
+            self.save(status, error if status == "failed" else None)
         except OSError:
             (self._folder / names.RESERVE).unlink(missing_ok=True)
             with suppress(OSError):
@@ -83,7 +90,7 @@ class BaseWriter:
     def read_rounds(self) -> list[dict[str, Any]]:
         """The rows of rounds.csv, without their empty cells."""
         rows = csv.DictReader(whole_lines(self._folder / names.ROUNDS))
-        return [{key: float(cell) for key, cell in row.items() if cell} for row in rows]
+        return [{key: _number_or_text(cell) for key, cell in row.items() if cell} for row in rows]
 
     def _save_state(self) -> None:
         if self._saved.get("rounds_done") != self.state.rounds_done:
@@ -102,3 +109,10 @@ class BaseWriter:
 
     def _progress(self) -> dict[str, Any]:
         return {"rounds_done": self.state.rounds_done, "weights_sha256": self.state.weights.sha256}
+
+
+def _number_or_text(cell: str) -> float | str:
+    try:
+        return float(cell)
+    except ValueError:
+        return cell

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import product
 
 from mpifed.core.errors import InputError, suggest
-from mpifed.core.scores import VALIDATION
+from mpifed.core.scores import PERSONAL, VALIDATION
 from mpifed.core.settings import Settings
 from mpifed.methods import metrics
 from mpifed.methods.attacks import has_goal
@@ -24,13 +24,17 @@ def score_columns(settings: Settings) -> list[str]:
     ]
 
 
-def round_columns(settings: Settings, own: Sequence[str]) -> list[str]:
+def round_columns(settings: Settings, own: Sequence[str], has_private_layers: bool) -> list[str]:
     """`own` are those of the steps and of the algorithm."""
     scores = score_columns(settings)
+    if has_private_layers:  # then no client holds the global model
+        tests = [column for column in scores if column.startswith(("test_", "attack_"))]
+        others = [column for column in scores if not _is_of_global_model(column)]
+        scores = [*others[:2], *(PERSONAL + c.removeprefix("test_") for c in tests), *others[2:]]
     fixed = ["seconds", "eval_seconds", "bytes_down", "bytes_up", "diverged", "lr"]
     fixed += ["dropped"] if settings.client_dropout else []
     fixed += ["edge_bytes_down", "edge_bytes_up"] if settings.edges > 1 else []
-    return ["round", "clients", "examples", *scores[:4], *fixed, *scores[4:], *own]
+    return ["round", "clients", "examples", *scores[:4], *fixed, *scores[4:], *own, "empty"]
 
 
 def edge_columns(settings: Settings) -> list[str]:
@@ -41,17 +45,33 @@ def edge_columns(settings: Settings) -> list[str]:
 def check_columns(settings: Settings, task: str | None = None) -> None:
     """Check --stop-at and --keep-best; once the data is known, against its task too."""
     known = [c for c in score_columns(settings) if task != "regression" or "accuracy" not in c]
-    target = settings.stop_at
-    for flag, column in (
-        ("--stop-at", target and target.column),
-        ("--keep-best", settings.keep_best),
-    ):
-        if column and column not in known:
+    for flag, column in _named_columns(settings):
+        if column not in known:
             hint = suggest(column, known)
             if column.startswith(VALIDATION) and not settings.holdout:
                 hint = "Validation scores need --holdout."
             elif (metric := column.partition("_")[2]) in metrics.METRICS.entries:
                 hint = f"Add --metrics {metric}."
             raise InputError(f"{flag}: there is no score {column!r}. {hint}")
-        if column and settings.eval_every == 0 and not column.startswith("train_"):
+        if settings.eval_every == 0 and not column.startswith("train_"):
             raise InputError(f"{flag} {column} needs evaluations, but --eval-every is 0.")
+
+
+def check_held_by_clients(settings: Settings) -> None:
+    """Under private layers: refuse to stop or to choose by a score of the global model."""
+    for flag, column in _named_columns(settings):
+        if _is_of_global_model(column):
+            raise InputError(
+                f"{flag} {column}: under {settings.algorithm} no client holds the global model, so "
+                "it is not scored. Give --holdout, and client_accuracy_mean or client_loss_mean."
+            )
+
+
+def _named_columns(settings: Settings) -> list[tuple[str, str]]:
+    target = settings.stop_at
+    named = {"--stop-at": target.column if target else None, "--keep-best": settings.keep_best}
+    return [(flag, column) for flag, column in named.items() if column]
+
+
+def _is_of_global_model(column: str) -> bool:
+    return column.startswith(("test_", "val_", "attack_"))

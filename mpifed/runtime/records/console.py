@@ -9,8 +9,9 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, TextIO
 
 from mpifed.cluster.placement import Place, table
+from mpifed.core import heartbeat
 from mpifed.core.progress import live_bar
-from mpifed.core.scores import reached
+from mpifed.core.scores import PERSONAL, reached
 from mpifed.core.settings import Settings
 from mpifed.core.terminal import terminal_width
 from mpifed.data.summary import headlines
@@ -24,6 +25,11 @@ _PRECISIONS = {
     "float32": "float32",
     "tf32": "TF32 where the GPU has it (--precision float32 turns that off)",
     "mixed": "mixed precision",
+}
+_IRREGULAR = {
+    "empty": "had no update",
+    "skipped": "were skipped by the rule",
+    "over_f": "had more attackers than f",
 }
 _BLOWN_UP = 1000  # times the first round's loss
 
@@ -62,10 +68,10 @@ class Console:
             attack = f"{settings.attack} by {attackers:,} of the clients" if attackers else "none"
             self.say(f"attack   {attack}, against {defense.rule.describe()}")
         if privacy:
-            own = privacy.accountant
-            planned = _guarantee(own.epsilon(settings.rounds), own.delta, own.kind)
+            own = privacy.describe(settings.rounds)
+            planned = _guarantee(privacy.accountant.epsilon(settings.rounds), own)
             self.say(
-                f"privacy  noise {own.noise:.4g} at a sampling rate of {own.rate:.4g}: after "
+                f"privacy  noise {own['noise']:.4g} at a sampling rate of {own['rate']:.4g}: after "
                 f"{settings.rounds} rounds, {planned}"
             )
         self.say("\n".join(table(places)))
@@ -102,6 +108,7 @@ class Console:
 
         def show(row: Row) -> None:
             nonlocal first_ended, first_loss
+            heartbeat.beat()
             if not width:
                 shown.clear()
             shown.update(row)  # a bar keeps the last test score in sight
@@ -133,6 +140,11 @@ class Console:
         target = f" on reaching {settings.stop_at}" if reached(settings.stop_at, row) else ""
         self.say(f"finished at round {manifest['rounds_done']}{target}, after {took}")
         self.say(f"scores   {scores_text(row)}")
+        if manifest["ruined"]:
+            self.say("ruined   the loss is not finite. Under an attack, that counts as a result")
+        counts = manifest["irregular_rounds"]
+        if len(counts) > 1 or any(counts.values()):
+            self.say(f"rounds   {', '.join(f'{n:,} {_IRREGULAR[k]}' for k, n in counts.items())}")
         for metric in ("accuracy", "loss"):
             if f"client_{metric}_mean" in row:
                 mean, worst, std = (
@@ -143,7 +155,7 @@ class Console:
                 )
                 break
         if (own := manifest["privacy"]) and "epsilon" in row:
-            self.say(f"privacy  {_guarantee(row['epsilon'], own['delta'], own['accountant'])}")
+            self.say(f"privacy  {_guarantee(row['epsilon'], own)}")
         if best := manifest["best"]:
             column = settings.keep_best
             self.say(f"best     {column} {best[column]:.4f} in round {best['round']}: best.keras")
@@ -159,7 +171,7 @@ class Console:
 
 def scores_text(row: Row, most: int | None = None) -> str:
     """The training loss and the evaluation's scores; if not all may show, the last of those."""
-    evaluated = [key for key in row if key.startswith(("test_", "val_"))]
+    evaluated = [key for key in row if key.startswith(("test_", "val_", PERSONAL))]
     success = ["attack_success"] if "attack_success" in row else []
     keys = ["train_loss", *(evaluated[-most:] if most else evaluated), *success]
     shown = {key: row[key] for key in keys if not math.isnan(row.get(key, math.nan))}
@@ -172,8 +184,13 @@ def scores_text(row: Row, most: int | None = None) -> str:
     return "  ".join(parts)
 
 
-def _guarantee(epsilon: float, delta: float, accountant: str) -> str:
-    return f"ε = {epsilon:.4g} at δ = {delta:g}, by {accountant.upper()}"
+def _guarantee(epsilon: float, terms: Mapping[str, Any]) -> str:
+    name = "simulated ε" if terms["simulated"] else "ε"
+    is_denied = terms["rate"] < 1 and not terms["amplified"]
+    how = ", without amplification by sampling, as layers stay private" if is_denied else ""
+    return (
+        f"{name} = {epsilon:.4g} at δ = {terms['delta']:g}, by {terms['accountant'].upper()}{how}"
+    )
 
 
 def _clock(seconds: float) -> str:

@@ -41,6 +41,9 @@ def first_manifest(job: Job, requested: Settings, command: str) -> dict[str, Any
     return {
         **common_manifest(job.world, job.settings.to_dict(), requested.to_dict(), command, code),
         "diverged": 0,
+        "irregular_rounds": {},
+        "ruined": False,
+        "personal": bool(job.method.private.size),
         "best": None,
         "checkpoint_seconds": 0.0,
         "data": _describe_federation(job.data),

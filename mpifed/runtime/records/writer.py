@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from mpifed.results.events import EventFile
 
 _CLIENT_EVAL_COLUMNS = ("round", "client", "model", "split", "metric", "value")
+_IRREGULAR = ("empty", "skipped", "over_f")  # columns that mark a round
 _RESERVE_BYTES = 1 << 18  # given back on a full disk, so that run.json can still say so
 
 
@@ -53,13 +55,14 @@ class RunWriter(BaseWriter):
         hooks = job.pipelines[0].server_hooks
         own_columns = [*(c for own in hooks for c in own.columns), *job.method.algorithm.columns]
         columns = {
-            names.ROUNDS: round_columns(settings, own_columns),
+            names.ROUNDS: round_columns(settings, own_columns, bool(job.method.private.size)),
             names.CLIENT_EVAL: _CLIENT_EVAL_COLUMNS,
             names.EDGES: edge_columns(settings),
             **{name: listed for own in hooks for name, listed in own.tables.items()},
         }
         manifest = {"kind": kind} | first_manifest(job, requested, command)
         super().__init__(job.folder, manifest, ServerState.at_start(job), columns)
+        self.scores_global_model = "test_loss" in self._rounds.columns  # as its stored table has it
         if not settings.resume:
             write_inputs(job)
         (job.folder / names.RESERVE).write_bytes(os.urandom(_RESERVE_BYTES))
@@ -109,6 +112,10 @@ class RunWriter(BaseWriter):
     def _tally(self, row: dict[str, Any]) -> bool:
         """Count a round into the manifest, and tell whether it is the best so far."""
         self.manifest["diverged"] += int(row["diverged"])
+        counts = self.manifest["irregular_rounds"]
+        for kind in _IRREGULAR:
+            if kind in self._rounds.columns:
+                counts[kind] = counts.get(kind, 0) + bool(row.get(kind))
         if row["clients"]:
             self.diverged_rounds = (self.diverged_rounds + 1) * (row["diverged"] == row["clients"])
         column, best = self._job.settings.keep_best, self.manifest["best"]
@@ -121,12 +128,20 @@ class RunWriter(BaseWriter):
 
     def _add_event(self, row: dict[str, Any]) -> None:
         if self._events:
-            self._events.add_round({key: row.get(key, math.nan) for key in self._rounds.columns})
+            cells = {key: row.get(key) for key in self._rounds.columns}
+            self._events.add_round({k: v for k, v in cells.items() if isinstance(v, Real)})
 
     def _save_weights(self, flat: np.ndarray, number: int, edge: int | None = None) -> None:
         if self._job.settings.save_weights:
             path = names.round_file(self._folder, "weights", number, edge)
             weight_files.write_weights(path, replace(self._job.start, flat=flat), number)
+
+    def _save_state(self) -> None:
+        if self.manifest["status"] == "finished" and self.state.secrets:
+            self.state.erase_secrets()
+            for _ in range(2):  # the checkpoint before the last has them too
+                self._write_checkpoint()
+        super()._save_state()
 
     def _write_checkpoint(self) -> None:
         began = time.perf_counter()

@@ -8,16 +8,16 @@ from collections.abc import Callable
 import numpy as np
 
 from mpifed.core.errors import FAILURES, Abandoned
-from mpifed.core.scores import reached
+from mpifed.core.scores import infinite_loss, reached
 from mpifed.methods.hierarchy import moved
 from mpifed.results import folder as names
 from mpifed.runtime.collectives import Collectives
-from mpifed.runtime.common.evaluation import spread_over_clients
 from mpifed.runtime.common.job import Job
-from mpifed.runtime.common.messages import EndRound, Evaluate, Finish, SaveModel
+from mpifed.runtime.common.messages import EndRound, Finish, SaveModel
 from mpifed.runtime.records.console import Console
 from mpifed.runtime.records.profile import profile_lines, write_profile
 from mpifed.runtime.records.writer import Outcome, RunWriter
+from mpifed.runtime.server import scoring
 from mpifed.runtime.server.round import ServerRound
 
 _DIVERGED_ROUNDS_ALLOWED = 3  # in a row, when a later cohort may hold other clients
@@ -35,7 +35,7 @@ class Server:
         writer = self._writer
         try:
             self._run_rounds()
-            if not self._hopeless():
+            if not (error := self._judge()):
                 conclude()
         except Abandoned:
             command = Finish("stopped")
@@ -43,7 +43,6 @@ class Server:
             self._collectives.give_up(failure)
             command = Finish("stopped")
         else:
-            error = self._hopeless()
             command = Finish("failed" if error else "finished", error)
             writer.save("running")  # the weights are safe, whatever saving the model may do
             self._save_model(names.MODEL, writer.state.weights.flat)
@@ -63,7 +62,8 @@ class Server:
             self._console.say(f"resuming {self._job.folder} after round {writer.state.rounds_done}")
         with self._console.progress(writer.state.rounds_done, settings.rounds) as show:
             while writer.state.rounds_done < settings.rounds:
-                if reached(settings.stop_at, writer.last_row) or self._hopeless():
+                is_lost = self._all_diverge() and not self._job.adversary.attack
+                if reached(settings.stop_at, writer.last_row) or is_lost:
                     return
                 if self._collectives.stopping.is_set():
                     raise Abandoned
@@ -98,22 +98,13 @@ class Server:
         return outcome
 
     def _evaluate(self, server: ServerRound, outcome: Outcome) -> None:
-        job, flat = self._job, outcome.weights.flat
-        for edge, own in outcome.edges.items():
-            mean, scores = server.edges[edge], self._collectives.test(own)
-            outcome.tables[names.EDGES].append(
-                {"edge": edge, "clients": mean.clients, "examples": mean.examples}
-                | {f"test_{metric}": value for metric, value in scores.items()}
-            )
-
-        self._collectives.announce(Evaluate(), {"global": flat})
-        columns, by_client = job.evaluation.summarise(self._collectives.evaluate(Evaluate()))
-        if wanted := [score for pipeline in job.pipelines for score in pipeline.client_scores]:
-            by_client += server.dispatcher.client_scores(np.flatnonzero(server.sizes), wanted, flat)
-        used = "personal" if job.method.is_personal else "global"
-        spread = spread_over_clients([s for s in by_client if (s.model, s.split) == (used, "val")])
-        outcome.row |= spread | columns
-        outcome.scores += by_client
+        if self._writer.scores_global_model:
+            scoring.score_global_models(self._collectives, server, outcome)
+        scoring.score_clients(server, outcome)
+        settings = self._settings
+        is_last = server.round == settings.rounds or reached(settings.stop_at, outcome.row)
+        if is_last and not self._writer.scores_global_model:  # it takes a test for each client
+            scoring.score_personal_models(server, outcome)
 
     def _save_model(self, file: str, flat: np.ndarray) -> None:
         command = SaveModel(file)
@@ -121,19 +112,24 @@ class Server:
         for note in self._collectives.save_model(command):
             self._console.note(note)
 
-    def _hopeless(self) -> str | None:
-        """Why the run must stop, once every update diverges."""
-        writer = self._writer
+    def _all_diverge(self) -> bool:
         takes_all = self._job.cohort_size == np.count_nonzero(self._job.data.sizes)
         allowed = 1 if takes_all else min(_DIVERGED_ROUNDS_ALLOWED, self._settings.rounds)
-        if writer.diverged_rounds < allowed:
+        return self._writer.diverged_rounds >= allowed
+
+    def _judge(self) -> str | None:
+        """The error of a run that has diverged. Under an attack, that is a result instead."""
+        writer = self._writer
+        if self._all_diverge():
+            problem = "every client's update diverged"
+        elif column := infinite_loss(writer.last_row):
+            problem = f"{column} is not finite"
+        else:
             return None
-        if self._job.adversary.attack:  # a ruined model is then a result
-            self._console.note(
-                "every update diverges: the attack, or a high --lr, ruined the model."
-            )
+        if self._job.adversary.attack:
+            writer.manifest["ruined"] = True
             return None
         return (
-            f"every client's update diverged in round {writer.state.rounds_done}. Try a lower "
-            f"learning rate, such as --lr {self._settings.lr / 10:g}."
+            f"{problem} in round {writer.state.rounds_done}. Try a lower learning rate, such as "
+            f"--lr {self._settings.lr / 10:g}."
         )

@@ -11,6 +11,7 @@ import numpy as np
 
 from mpifed.core.errors import RunError
 from mpifed.core.protocols import ClientReport, ClientScore
+from mpifed.methods.hierarchy import turns_of
 from mpifed.methods.views import Group, Mean, State
 from mpifed.runtime.collectives import Collectives
 from mpifed.runtime.common.client_state import as_arrays
@@ -64,12 +65,15 @@ class ServerRound:
         if self.round == 1:
             algorithm.start(self)
         mean = algorithm.collect(self)
+        for other in range(1, len(self.job.pipelines)):
+            self._train_every_client(other)
         for step in reversed(self._pipeline.steps):
             mean = step.on_mean(self, mean)
         if mean is None:
             return self.flat
         weights = np.asarray(algorithm.server_update(self, mean), np.float32)
-        if weights.shape != self.weights.shape or not np.isfinite(weights).all():
+        is_result = self.job.adversary.attack or np.isfinite(weights).all()  # ruin is one
+        if weights.shape != self.weights.shape or not is_result:
             raise RunError(
                 f"{self.settings.algorithm} did not give {len(self.weights):,} finite weights. "
                 "If it diverged, try a lower server_lr or --lr."
@@ -91,8 +95,6 @@ class ServerRound:
         reports = sorted(report for own, _ in aggregated for report in own)
         means = [mean for _, mean in aggregated]
         self.dispatcher.stage(result, {own.client for own in reports if not means[own.group]})
-        for other in range(1, len(self.job.pipelines)):
-            self.dispatcher.stage(self._train(other, groups)[1])
 
         self.reports += reports
         self.tested += sorted(score for report in result.reports for score in report.tested)
@@ -132,6 +134,7 @@ class ServerRound:
             "clients": len(self.reports),
             "examples": sum(client.examples for client in self.reports),
             "diverged": sum(client.diverged for client in self.reports),
+            "empty": int(all(client.diverged for client in self.reports)),
             "dropped": self._sampling.dropped,
             "train_loss": scores.loss,
             "train_accuracy": scores.accuracy,
@@ -151,6 +154,12 @@ class ServerRound:
         for hooks in self.job.pipelines[pipeline].server_hooks:
             hooks.before_training(self, command)
         return command, self.dispatcher.train(command)
+
+    def _train_every_client(self, pipeline: int) -> None:
+        clients = np.flatnonzero(self.sizes)
+        for turn in turns_of(self):
+            group = Group(self.flat, clients, np.full(len(clients), turn))
+            self.dispatcher.stage(self._train(pipeline, [group])[1])
 
     def _aggregate(
         self, index: int, group: Group, command: Train, result: CohortResult

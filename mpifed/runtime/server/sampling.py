@@ -1,21 +1,23 @@
 """Who takes part in a round: the sampler's draw, less the clients that drop out."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from mpifed.core.errors import RunError
 from mpifed.core.protocols import ClientReport
 from mpifed.core.streams import stream
-from mpifed.methods.views import Server
 from mpifed.runtime.common.job import Job
+
+if TYPE_CHECKING:
+    from mpifed.runtime.server.round import ServerRound
 
 
 class Sampling:
     """Draws one round's cohorts. `server` is the sampler's view, with the sampler's state."""
 
-    def __init__(self, job: Job, server: Server) -> None:
+    def __init__(self, job: Job, server: "ServerRound") -> None:
         self._job, self.server = job, server
         self.dropped = 0
 
@@ -37,5 +39,5 @@ class Sampling:
             observe(self.server, reports)
 
     def _randomness(self, purpose: str, turn: int) -> Any:
-        own = (step.cohort_randomness(purpose, turn) for step in self._job.pipelines[0].steps)
+        own = (step.randomness(self.server, purpose, turn) for step in self._job.pipelines[0].steps)
         return next(filter(None, own), None) or stream(self._job.settings.seed, purpose, turn)

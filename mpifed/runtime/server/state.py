@@ -21,6 +21,7 @@ class ServerState:
     clients: ClientStates
     first: np.ndarray | None  # the weights before round 1, if clients' own models start from them
     best: np.ndarray | None  # the flat weights of --keep-best
+    secrets: list[tuple[str, str]]  # the entries of `states` that no one else may read
 
     @classmethod
     def at_start(cls, job: Job) -> "ServerState":
@@ -29,6 +30,9 @@ class ServerState:
             owner, _, name = key.partition(":")
             states[owner][name] = array
         kept, clients = states.pop("run", {}), states.pop("clients", {})
+        hooks = job.pipelines[0].server_hooks
+        for own in hooks:
+            own.begin(states[own.name])
         needs_first = any(own.method.algorithm.has_personal_models for own in job.pipelines)
         return cls(
             job.start,
@@ -37,6 +41,7 @@ class ServerState:
             ClientStates(job.folder, job.settings.state_memory << 20, clients),
             first=kept.get("first", job.start.flat) if needs_first else None,
             best=kept.get("best"),
+            secrets=[(own.name, k) for own in hooks for k in own.secrets if k in states[own.name]],
         )
 
     def commit(self, weights: Weights, states: States) -> None:
@@ -44,6 +49,11 @@ class ServerState:
         self.weights, self.states = weights, states
         self.rounds_done += 1
         self.clients.commit()
+
+    def erase_secrets(self) -> None:
+        for owner, key in self.secrets:
+            del self.states[owner][key]
+        self.secrets = []
 
     def checkpoint(self) -> Checkpoint:
         kept = {k: v for k, v in (("best", self.best), ("first", self.first)) if v is not None}

@@ -11,6 +11,7 @@ from mpifed.core.settings import Settings
 from mpifed.core.specs import Spec
 from mpifed.methods.algorithms import Algorithm
 from mpifed.methods.compression import Compressor
+from mpifed.methods.privacy.mechanisms import USUAL_DELTA
 from mpifed.runtime.common.adversary import Adversary
 from mpifed.runtime.common.defense import Defense
 
@@ -22,7 +23,7 @@ def made_private(
     defense: Defense,
     compressor: Compressor | None,
 ) -> Settings:
-    """The settings with Poisson sampling and a fixed horizon, if the accounting covers them."""
+    """The settings with Poisson sampling, δ and the horizon, if the accounting covers them."""
     if not (spec := settings.privacy):
         return settings
     if reason := _uncovered(settings, algorithm, adversary, defense, compressor):
@@ -33,6 +34,9 @@ def made_private(
             "the cohort's rate.",
             stacklevel=1,
         )
+    assert isinstance(settings.clients, int)
+    if (delta := float(f"1e-{len(str(settings.clients))}")) < USUAL_DELTA:  # it must be below 1/N
+        spec = Spec(spec.name, {"delta": delta} | spec.params)
     if "epsilon" in spec.params:
         spec = Spec(spec.name, {"horizon": settings.rounds} | spec.params)
     return dataclasses.replace(settings, sampler=Spec("poisson"), privacy=spec)

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from mpifed.methods.privacy import is_simulated
 from mpifed.runtime.common.job import Job
 from mpifed.runtime.common.steps import Observer, Pipeline, Step
 from mpifed.runtime.steps.attack import AttackStep
@@ -26,8 +27,8 @@ def _steps(job: Job) -> list[Step]:
     steps: list[Step] = []
     if job.method.compressor:
         steps.append(CompressionStep(job.method, job.settings.seed))
-    if job.settings.privacy:
-        steps.append(PrivacyStep(job.privacy, job.settings.rounds))
+    if spec := job.settings.privacy:
+        steps.append(PrivacyStep(job.privacy, job.settings.rounds, is_simulated(spec)))
     if job.adversary.attack:
         steps.insert(0, AttackStep(job.adversary, later_steps=tuple(steps)))
     if job.defense.needs_every_update:  # first here, so that it is the last on the server

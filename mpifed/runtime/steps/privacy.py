@@ -10,7 +10,8 @@ from mpifed.core.errors import RunError
 from mpifed.core.trainer import ClientBatch
 from mpifed.methods.privacy.central import CentralDP
 from mpifed.methods.privacy.mechanisms import clipped, norm_of
-from mpifed.methods.views import Mean
+from mpifed.methods.privacy.randomness import new_key
+from mpifed.methods.views import Mean, State
 from mpifed.runtime.common.messages import Train
 from mpifed.runtime.common.steps import ClientUpdate, Step
 
@@ -22,10 +23,11 @@ class PrivacyStep(Step):
     """Only the server's instance has the mechanism. The workers are told the clip."""
 
     name = "privacy"
-    columns = ("epsilon", "clip", "clipped")
+    secrets = ("key",)
 
-    def __init__(self, privacy: CentralDP | None, rounds: int) -> None:
-        self._given, self._rounds = privacy, rounds
+    def __init__(self, privacy: CentralDP | None, rounds: int, is_simulated: bool) -> None:
+        self._given, self._rounds, self._is_simulated = privacy, rounds, is_simulated
+        self.columns = ("epsilon", "clip", "clipped", *["epsilon_is_simulated"] * is_simulated)
 
     @property
     def _privacy(self) -> CentralDP:
@@ -35,9 +37,13 @@ class PrivacyStep(Step):
     def describe(self) -> dict[str, Any]:
         return {"privacy": self._privacy.describe(self._rounds)}
 
-    def cohort_randomness(self, purpose: str, turn: int) -> Any:
+    def begin(self, state: State) -> None:
+        if not self._is_simulated:
+            state.setdefault("key", new_key())
+
+    def randomness(self, server: "ServerRound", purpose: str, turn: int) -> Any:
         """Who takes part must be as secret as the noise."""
-        return self._privacy.randomness(purpose, turn)
+        return self._privacy.randomness(server.state_of(self).get("key"), purpose, turn)
 
     def before_losses(self) -> None:
         raise RunError("server.losses reads clients' data without noise, so --privacy bars it.")
@@ -60,7 +66,8 @@ class PrivacyStep(Step):
         norms = np.array([own.values.get("unclipped_norm", own.update_norm) for own in reports])
         finite = np.array([not own.diverged for own in reports], bool)
         fits = finite & (norms <= clip)
-        released, next_clip = self._privacy.release(mean, fits, clip, server.round)
+        rng = self.randomness(server, "noise", server.round)
+        released, next_clip = self._privacy.release(mean, fits, clip, rng)
         server.state_of(self)["clip"] = next_clip
         server.record |= {"clip": clip, "clipped": int(np.count_nonzero(finite & ~fits))}
         return released
@@ -69,6 +76,7 @@ class PrivacyStep(Step):
         accountant = self._privacy.accountant
         is_due = server.is_evaluated or accountant.kind == "rdp"  # the other takes a second or so
         server.record["epsilon"] = accountant.epsilon(server.round) if is_due else math.nan
+        server.record["epsilon_is_simulated"] = int(self._is_simulated)
 
     def _clip(self, server: "ServerRound") -> float:
         return float(server.state_of(self).get("clip", self._privacy.mechanism.clip))

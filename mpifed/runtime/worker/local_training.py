@@ -8,6 +8,7 @@ from itertools import groupby
 
 import numpy as np
 
+from mpifed.core import heartbeat
 from mpifed.core.errors import blaming_client
 from mpifed.core.layout import is_finite
 from mpifed.core.protocols import ClientReport
@@ -47,7 +48,6 @@ class LocalTraining:
         self._states = WorkerStates(shard, job.folder, stamp)
         sizes = np.bincount(self._schedule.groups).tolist()
         self._received = [self._received_by(group, size) for group, size in enumerate(sizes)]
-        self._serve = partial(train_each, trainer, job.layout, command.lr)
         self.report = TrainReport(states=self._states.changed)
         self.sums = ExactSums(job.layout, len(command.schedule.cohort))
         self.gathered: dict[int, np.ndarray] = {}  # single updates, by position in the cohort
@@ -70,6 +70,7 @@ class LocalTraining:
     def train(self, batches: list[np.ndarray]) -> None:
         began, tested = time.perf_counter(), self._timer.on_this_thread("testing")
         positions = np.concatenate(batches)
+        heartbeat.working_on(self._schedule.cohort[positions].tolist())
         clients = self._plain_batch(positions)
         if len(batches[0]) > 1 and (summed := self._for_engine_sum(positions, clients)):
             reports = self._train_to_sum(positions, summed)
@@ -126,6 +127,7 @@ class LocalTraining:
         make = self._plain_updates if self._is_plain(positions) else self._algorithm_updates
         for first in range(0, len(positions), self.trainer.clients_at_once):
             some = slice(first, first + self.trainer.clients_at_once)
+            heartbeat.working_on(self._schedule.cohort[positions[some]].tolist())
             yield from make(positions[some], clients[some])
 
     def _plain_updates(self, positions: np.ndarray, clients: ClientBatch) -> Iterator[ClientUpdate]:
@@ -148,18 +150,30 @@ class LocalTraining:
 
         def run(k: int, ask: Callable[[Request], Reply]) -> ClientUpdate:
             report, turn = reports[k], int(self._schedule.turns[positions[k]])
+
+            def ask_and_go_on(request: Request) -> Reply:
+                reply = ask(request)
+                heartbeat.working_on([report.client])
+                return reply
+
+            heartbeat.working_on([report.client])
             with blaming_client(report.client):
                 state = self._states.take(report.client)
-                client = LocalClient(received, report, turn, clients.data[k], state, ask)
+                client = LocalClient(received, report, turn, clients.data[k], state, ask_and_go_on)
                 for step in self._pipeline.steps:
                     if step.takes_over(np.array([client.id])):
                         return step.client_update(client, self)
                 return client.update(client.message())
 
-        return in_lockstep([partial(run, k) for k in range(len(positions))], self._serve)
+        def serve(requests: list[Request]) -> Sequence[Reply]:
+            heartbeat.working_on([report.client for report in reports])
+            return train_each(self.trainer, self.job.layout, self.command.lr, requests)
+
+        return in_lockstep([partial(run, k) for k in range(len(positions))], serve)
 
     def _send(self, update: ClientUpdate) -> ClientReport:
         """A client that diverges adds nothing, and its state stays as it was."""
+        heartbeat.working_on([update.report.client])
         with blaming_client(update.report.client):
             if self._pass_chain(update):
                 report = update.report

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from mpifed.core import heartbeat
 from mpifed.core.errors import Abandoned
 from mpifed.core.protocols import ClientScore
 from mpifed.core.trainer import GradientCorrection, Tested, Trainer
@@ -81,6 +82,7 @@ class Worker:
         known = arrays["global"], arrays.get("first")
 
         def scores_of(batch: np.ndarray) -> list[ClientScore]:
+            heartbeat.working_on(batch.tolist())
             own = {client: states.take(client) for client in batch.tolist()}
             return self._scorer.client_scores(
                 [
@@ -101,12 +103,13 @@ class Worker:
         self._trainer.close()
 
     def _go_on(self) -> None:
+        heartbeat.beat()
         if self._stopping.is_set():
             raise Abandoned
 
     def _map(self, function: Callable[[Task], Result], tasks: Sequence[Task]) -> list[Result]:
         """Always on the pool: the main thread must stay free to take a signal."""
-        futures = [self._pool.submit(function, task) for task in tasks]
+        futures = [self._pool.submit(heartbeat.busy()(function), task) for task in tasks]
         try:
             for future in as_completed(futures):
                 future.result()  # an error shows at once, not after the tasks ahead of it

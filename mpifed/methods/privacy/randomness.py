@@ -1,0 +1,37 @@
+"""The cryptographic generator of a private run's cohorts and noise."""
+
+import hashlib
+import itertools
+import secrets
+from typing import Protocol
+
+import numpy as np
+
+_KEY_BYTES = 32
+
+
+class Randomness(Protocol):
+    def random(self, size: int, /) -> np.ndarray: ...
+
+    def standard_normal(self, size: int, /) -> np.ndarray: ...
+
+
+def new_key() -> np.ndarray:
+    return np.frombuffer(secrets.token_bytes(_KEY_BYTES), np.uint8)
+
+
+class KeyedRandomness:
+    """SHAKE-256 of a secret key, a purpose and a turn. Only who has the key can repeat it."""
+
+    def __init__(self, key: np.ndarray, purpose: str, turn: int) -> None:
+        self._prefix, self._calls = key.tobytes() + f"{purpose} {turn} ".encode(), itertools.count()
+
+    def random(self, size: int) -> np.ndarray:
+        bits = hashlib.shake_256(self._prefix + b"%d" % next(self._calls)).digest(8 * size)
+        return (np.frombuffer(bits, "<u8") >> 11) * 2.0**-53
+
+    def standard_normal(self, size: int) -> np.ndarray:
+        """By Box and Muller's transform."""
+        pairs = -(-size // 2)
+        radii, angles = np.sqrt(-2 * np.log1p(-self.random(pairs))), 2 * np.pi * self.random(pairs)
+        return np.concatenate([radii * np.cos(angles), radii * np.sin(angles)])[:size]
