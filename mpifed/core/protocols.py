@@ -112,7 +112,9 @@ class Scores(NamedTuple):
 
     @property
     def loss(self) -> float:
-        return float(self.loss_sum / self.examples) if self.examples else math.nan
+        """NaN without examples. A loss that is NaN counts as infinite, so no mean skips it."""
+        mean = float(self.loss_sum / self.examples) if self.examples else math.nan
+        return math.inf if self.examples and math.isnan(mean) else mean
 
     @property
     def accuracy(self) -> float:

@@ -32,7 +32,9 @@ class ResolvedRun:
         """Only the server needs one, and its accounting takes a while."""
         if not self.settings.privacy:
             return None
-        return CentralDP.of(self.settings, self.data.sizes, self.cohort_size)
+        return CentralDP.of(
+            self.settings, self.data.sizes, self.cohort_size, self.strategy.algorithm
+        )
 
 
 def fit_to_data(requested: Settings, data: Federation) -> ResolvedRun:
