@@ -41,8 +41,10 @@ def test_worked_values():
     assert [alie_z(*p) for p in pairs] == pytest.approx([1.4261, 0.18, 0, -0.1397], abs=1e-4)
     assert forged("alie:z=2", [0, 1, 5]) == pytest.approx(2 - 2 * 7**0.5)
     assert forged("ipm", [0, 1, 5]) == pytest.approx(-4)
-    assert forged("min-max", [0, 1, 5]) == pytest.approx(0, abs=1e-6)
-    assert forged("min-sum", [0, 1, 5]) == pytest.approx(-1)
+    assert [forged(name, [0, 1, 5]) for name in ("min-max", "min-sum")] == pytest.approx([5, 5])
+    for direction in ("unit", "minus-deviation"):
+        assert forged(f"min-max:direction={direction}", [0, 1, 5]) == pytest.approx(0, abs=1e-6)
+        assert forged(f"min-sum:direction={direction}", [0, 1, 5]) == pytest.approx(-1)
     assert forged("min-max", [3, 3, 3]) == forged("alie", [3]) == 3
 
 
@@ -56,6 +58,16 @@ def test_min_max_and_min_sum_lie_on_their_bounds(seed, direction):
     )
     assert to_max.max() == pytest.approx(between.max(), rel=1e-5)
     assert to_sum.sum() == pytest.approx(between.sum(axis=1).max(), rel=1e-5)
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1, 1e37])
+@pytest.mark.parametrize("name", ["min-max", "min-sum"])
+def test_as_gradients_they_lie_deviations_below_the_mean(name, scale):
+    gradients = np.random.default_rng(0).normal(size=(6, 4))
+    below = gradients.mean(axis=0) + forged(name, -scale * gradients) / scale
+    deviations = below / gradients.std(axis=0)
+    assert deviations[0] > 0.5
+    assert deviations == pytest.approx(deviations[0], rel=1e-5)
 
 
 def test_sign_flip_after_a_delay_and_its_records(train, clean):
@@ -204,7 +216,7 @@ def test_a_users_attack_gets_what_it_names(train, clean):
         train(**SMALL, attack=lambda update: update[:2])
 
 
-@pytest.mark.parametrize("attack", ["sign-flip:scale=1e38", "ipm:epsilon=1e38"])
+@pytest.mark.parametrize("attack", ["sign-flip:scale=1e300", "ipm:epsilon=1e300"])
 def test_an_update_out_of_range_is_left_out(train, clean, attack):
     run = train(**SMALL, attack=attack, aggregator="median", save_weights=True)
     assert run.rounds["diverged"].item() == 1

@@ -56,7 +56,7 @@ class Alie(Colluding):
                 f"alie's formula for z holds for at most half of a cohort, not for {attackers} "
                 f"attackers of {cohort}. Give z, as in alie:z=1.5."
             )
-        if (z := alie_z(cohort, attackers) if self.z is None else self.z) <= 0:
+        if self.z is None and (z := alie_z(cohort, attackers)) <= 0:
             return (
                 f"alie has z = {z:.3g} for {attackers} attackers of {cohort}, which does little "
                 "harm. Use more attackers, or give z, as in alie:z=1.5."
@@ -95,12 +95,17 @@ class InnerProduct(Colluding):
 
 @dataclass(frozen=True)
 class MinMax(Colluding):
-    """As far off as the two most distant honest updates allow (Shejwalkar and Houmansadr 2021)."""
+    """As far off as the two most distant honest updates allow (Shejwalkar and Houmansadr 2021).
 
-    direction: Literal["deviation", "unit", "sign"] = "deviation"
+    The authors subtract the deviation from gradients, which is to add it to updates.
+    """
+
+    direction: Literal["deviation", "minus-deviation", "unit", "sign"] = "deviation"
 
     def vector(self, mean: np.ndarray, plot: Collusion) -> np.ndarray:
         if self.direction == "deviation":
+            push = _deviation(plot.honest, mean)
+        elif self.direction == "minus-deviation":
             push = -_deviation(plot.honest, mean)
         else:  # its length cancels out
             push = -mean if self.direction == "unit" else -np.sign(mean)
