@@ -60,7 +60,7 @@ BYZFL = {
     "median": lambda peer, x, f: peer.Median()(x),
     "trimmed-mean": lambda peer, x, f: peer.TrMean(f)(x),
     # It starts at zero, which is the mean once that is taken off.
-    "geometric-median": lambda peer, x, f: (
+    "geometric-median:iterations=3": lambda peer, x, f: (
         peer.GeometricMedian(nu=1e-6, T=3)(x - x.mean(axis=0)) + x.mean(axis=0)
     ),
     "norm-clipping:tau=3": lambda peer, x, f: peer.Clipping(3.0)(x).mean(axis=0),

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import statistics
 import tracemalloc
 
 import numpy as np
@@ -85,7 +86,24 @@ def naive_bulyan(x, f):
 
 
 def clip(x):
-    return np.array([row / max(1, np.linalg.norm(row)) for row in x])
+    tau = statistics.median_low(np.linalg.norm(x, axis=1))
+    return np.array([row * min(1, tau / (np.linalg.norm(row) or 1)) for row in x])
+
+
+def naive_geometric_median(x):
+    """The update that the others cannot pull away, or else where their pulls cancel."""
+    for row in x:
+        others = x[(x != row).any(axis=1)] - row
+        pull = (others / np.linalg.norm(others, axis=1, keepdims=True)).sum(axis=0)
+        if np.linalg.norm(pull) < len(x) - len(others) - 1e-9 or not len(others):
+            return row
+    z = np.median(x, axis=0)
+    for _ in range(10_000):
+        weights = 1 / np.linalg.norm(x - z, axis=1).clip(1e-9)
+        if np.linalg.norm(pull := weights @ (x - z)) < 1e-9:
+            break
+        z = z + pull / weights.sum()
+    return z
 
 
 def naive_rule(name, x, f, examples):
@@ -103,10 +121,7 @@ def naive_rule(name, x, f, examples):
         case "bulyan":
             return naive_bulyan(x, f)
         case "geometric-median":
-            z = x.mean(axis=0)
-            for _ in range(3):
-                z = np.average(x, axis=0, weights=1 / np.linalg.norm(x - z, axis=1).clip(1e-6))
-            return z, None
+            return naive_geometric_median(x), None
         case "centered-clipping" | "norm-clipping":  # alike in the first round
             return clip(x).mean(axis=0), None
         case "fltrust":
@@ -147,11 +162,14 @@ def naive(text, updates, f, examples):
         ("trimmed-mean:b=2", 37 / 3, None),
         ("bulyan", 11 / 3, [1, 2, 8, 19, 20]),
         ("geometric-median:iterations=1", 11.00204, None),
-        ("geometric-median", 10.14227, None),
+        ("geometric-median:iterations=3", 10.14227, None),
+        ("geometric-median", 10, None),
         ("geometric-median:iterations=50", 10, None),
         ("centered-clipping:tau=5", 4, None),
         ("centered-clipping:tau=5,iterations=2", 47 / 7, None),
         ("norm-clipping:tau=10", 51 / 7, None),
+        ("norm-clipping", 51 / 7, None),
+        ("centered-clipping", 51 / 7, None),
         ("mean:pre=nnm", (4 * 10 + 3 * 13.5) / 7, None),
         ("krum:pre=nnm", 10, [1, 2, 8, 10, 19, 20]),
         ("median:pre=bucketing", 14.25, None),
@@ -274,14 +292,36 @@ def test_identical_and_extreme_updates(text):
         judge(rule, np.full((13, 4), np.nan))
 
 
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("pre", PRE_STEPS)
-@pytest.mark.parametrize("name", ["krum", "multi-krum", "median", "trimmed-mean", "bulyan"])
-def test_huge_updates_are_withstood(name, pre):
-    updates = normal(0, 22)
-    updates[:2] = 1e30
+@pytest.mark.parametrize("name", [name for name in NAMES if name not in ("mean", "fltrust")])
+@pytest.mark.parametrize("honest", [1e-12, 1, 1e12])
+def test_huge_updates_are_withstood_at_any_scale(name, pre, honest):
+    updates = normal(0, 22) * np.float32(honest)
+    updates[:2] = np.finfo(np.float32).max
     verdict = judge(rule_of(name + pre, 2), updates)
-    assert np.abs(verdict.delta).max() < 3
+    assert np.abs(verdict.delta).max() < 3 * honest
     assert "krum" not in name or not verdict.kept[:2].any()
+
+
+@pytest.mark.parametrize("attackers", [1, 4, 9])
+@pytest.mark.parametrize(("honest", "attack"), [(1, 5), (1, 1e3), (1e-20, 1), (1e-3, 3e38)])
+def test_at_the_geometric_median_the_unit_vectors_cancel(attackers, honest, attack):
+    updates = normal(0, 20, 300) * np.float32(honest)
+    updates[:attackers] = attack
+    towards = updates.astype(float) - rule_of("geometric-median")(updates)
+    assert np.linalg.norm(np.sum(towards.T / np.linalg.norm(towards, axis=1), axis=1)) < 1e-5
+
+
+def test_the_geometric_median_leaves_an_update_on_which_it_starts():
+    corners = np.array([[0, 0], [1, 0], [0, 1]])  # Fermat's point sees each side under 120°
+    assert_allclose(rule_of("geometric-median")(corners), [(3 - 3**0.5) / 6] * 2, rtol=1e-6)
+
+
+def test_bulyans_result_owes_nothing_to_a_far_twin_that_it_picks():
+    near, far = normal(0, 20), normal(0, 20)
+    near[-4:], far[-4:] = 1e3, 1e30
+    assert_array_equal(rule_of("bulyan", 4)(near), rule_of("bulyan", 4)(far))
 
 
 def test_bulyans_last_pick_falls_to_one_of_f_twins():

@@ -5,7 +5,7 @@ from dataclasses import replace
 from mpifed.core.calling import InjectedArguments
 from mpifed.core.catalog import Catalog
 from mpifed.core.specs import Spec
-from mpifed.methods.aggregators import averages, coordinates, custom, krum
+from mpifed.methods.aggregators import averages, coordinates, custom, geometric_median, krum
 from mpifed.methods.aggregators.base import Cohort, Rule, Verdict
 from mpifed.methods.aggregators.distances import squared_distances
 from mpifed.methods.aggregators.rows import weighted_mean
@@ -30,7 +30,7 @@ AGGREGATORS: Catalog[Rule] = Catalog(
         "coomed": coordinates.Median,
         "trimmed-mean": coordinates.TrimmedMean,
         "bulyan": krum.Bulyan,
-        "geometric-median": averages.GeometricMedian,
+        "geometric-median": geometric_median.GeometricMedian,
         "centered-clipping": averages.CenteredClipping,
         "norm-clipping": averages.NormClipping,
         "fltrust": averages.FLTrust,
@@ -39,7 +39,7 @@ AGGREGATORS: Catalog[Rule] = Catalog(
 
 
 def make_rule(spec: Spec, expected_attackers: int = 0) -> Rule:
-    """The rule that `spec` names. If its formula needs an `f`, the default is the attackers.
+    """The rule that `spec` names. If its formula needs an `f` and it has none, the attackers.
 
     >>> [make_rule(Spec.parse(text), 4).describe() for text in ("krum", "median", "mean:pre=nnm")]
     ['krum:f=4', 'median', 'mean:f=4,pre=nnm']
@@ -47,6 +47,6 @@ def make_rule(spec: Spec, expected_attackers: int = 0) -> Rule:
     rule = AGGREGATORS.make(spec)
     if not isinstance(rule, Rule):
         return custom.CustomRule(InjectedArguments(rule, custom.OFFERED, str(spec)), str(spec))
-    if rule.f is None and (rule.uses_f or rule.pre == "nnm"):
+    if rule.f == "expected" or (rule.f is None and rule.needs_f):
         return replace(rule, f=expected_attackers)
     return rule

@@ -34,45 +34,18 @@ class Mean(Rule):
 
 
 @dataclass(frozen=True)
-class GeometricMedian(Rule):
-    """Steps from the mean towards the point with the least sum of distances to the updates.
-
-    Pillutla et al. 2022, arXiv:1912.13445. Distances count as at least `nu`. A step leaves about
-    f / (n − f) of the attackers' pull, so huge updates call for more `iterations`.
-
-    >>> GeometricMedian(iterations=30)(np.array([[1.0], [2.0], [900.0]])).round(3)
-    array([2.], dtype=float32)
-    """
-
-    iterations: Count = 3
-    nu: Positive = 1e-6
-
-    name = "geometric-median"
-
-    @property
-    def least_rows(self) -> int:
-        return 2 * self.faults + 1
-
-    def combine(self, rows: Rows, cohort: Cohort) -> Verdict:
-        point = rows.mean(np.ones(len(rows)))
-        for _ in range(self.iterations):
-            lengths = np.maximum(rows.lengths(point), self.nu)
-            point = rows.mean(lengths.min() / lengths)  # at most 1, however small nu is
-        return Verdict(point)
-
-
-@dataclass(frozen=True)
 class CenteredClipping(Rule):
     """The mean, with each update pulled to within `tau` of the last round's aggregate.
 
-    Karimireddy et al. 2021, arXiv:2012.10333. Each of the `iterations` starts from the last.
+    Karimireddy et al. 2021, arXiv:2012.10333. Each of the `iterations` starts from the last. By
+    default `tau` is the updates' median distance.
 
     >>> rule, cohort = CenteredClipping(tau=2), Cohort()
     >>> [rule(np.array([[3.0], [900.0]]), cohort).item() for _ in range(2)]
     [2.0, 3.5]
     """
 
-    tau: Positive = 1.0
+    tau: Positive | None = None
     iterations: Count = 1
 
     name = "centered-clipping"
@@ -95,15 +68,18 @@ class CenteredClipping(Rule):
 class NormClipping(Rule):
     """The mean, with each update cut to a length of at most `tau`.
 
-    Sun et al. 2019, arXiv:1911.07963.
+    Sun et al. 2019, arXiv:1911.07963. By default `tau` is the updates' median length.
 
     >>> NormClipping(tau=5)(np.array([[1.0, 0.0], [300.0, 400.0]]))
     array([2., 2.], dtype=float32)
     """
 
-    tau: Positive = 1.0
+    tau: Positive | None = None
 
     name = "norm-clipping"
+
+    def withstands(self, n: int) -> int:
+        return (n - 1) // 2 if self.tau is None and self.f is None else super().withstands(n)
 
     def combine(self, rows: Rows, cohort: Cohort) -> Verdict:
         return Verdict(rows.weighted_sum(_clipping_scales(rows.lengths(), self.tau) / len(rows)))
@@ -144,5 +120,7 @@ class FLTrust(Rule):
         return Verdict(trusted.weighted_sum(trust / trust.sum() * root_length / lengths), kept)
 
 
-def _clipping_scales(lengths: np.ndarray, tau: float) -> np.ndarray:
-    return tau / np.maximum(lengths, tau)
+def _clipping_scales(lengths: np.ndarray, tau: float | None) -> np.ndarray:
+    if tau is None:  # the lower median, which no half of the updates can raise
+        tau = np.sort(lengths)[(len(lengths) - 1) // 2]
+    return np.divide(tau, lengths, out=np.ones(len(lengths)), where=lengths > tau)

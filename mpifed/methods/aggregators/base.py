@@ -1,5 +1,6 @@
 """What all rules share: their inputs and result, the limits on `f`, and the pre-steps."""
 
+import bisect
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
@@ -8,7 +9,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 import numpy as np
 
 from mpifed.core.errors import InputError, RunError
-from mpifed.core.specs import Spec
+from mpifed.core.specs import Spec, format_value
 from mpifed.core.values import Count, Whole
 from mpifed.methods.aggregators.mixing import mix_buckets, mix_neighbours
 from mpifed.methods.aggregators.rows import Rows
@@ -44,10 +45,12 @@ class Rule:
     """Turns the updates of a round, one row per client in the order of their ids, into one.
 
     `f` is the number of bad updates to withstand. Those that are not finite are dropped first,
-    and count against it. Ties go to the lowest id. A subclass writes `combine`.
+    and count against it. With `shrink`, a cohort that is too small for `f` lowers it. Ties go to
+    the lowest id. A subclass writes `combine`.
     """
 
-    f: Whole | None = None
+    f: Whole | Literal["expected"] | None = None  # `make_rule` turns the word into a number
+    shrink: bool = False
     pre: Literal["nnm", "bucketing"] | None = None
     bucket: Count = 2
 
@@ -71,8 +74,12 @@ class Rule:
         return False
 
     @property
+    def needs_f(self) -> bool:
+        return self.uses_f or self.pre == "nnm"
+
+    @property
     def faults(self) -> int:
-        return self.f or 0
+        return self.f if isinstance(self.f, int) else 0
 
     @property
     def is_plain_mean(self) -> bool:
@@ -96,7 +103,17 @@ class Rule:
 
     def after_dropping(self, count: int) -> Self:
         """The rule for what is left once `count` bad updates are gone."""
-        return replace(self, f=max(self.f - count, 0)) if self.f and count else self
+        return replace(self, f=max(self.faults - count, 0)) if self.f and count else self
+
+    def fitted_to(self, n: int, lowest: int = 0) -> Self:
+        """The rule with `f` lowered until `n` updates are enough, but not below `lowest`."""
+        if n >= self.least_cohort or self.faults <= lowest:
+            return self
+        return replace(self, f=max(self._largest_f(n), lowest))
+
+    def withstands(self, n: int) -> int:
+        """How many of `n` updates may be bad: `f`, or else as many as the precondition allows."""
+        return self._largest_f(n) if self.f is None else self.faults
 
     def check(self, n: int) -> None:
         """Refuse a cohort of `n` if it is too small."""
@@ -150,13 +167,16 @@ class Rule:
         delta, chosen = self.combine(rows, cohort)
         return Verdict(delta, None if chosen is None else members[chosen].any(axis=0))
 
+    def _largest_f(self, n: int) -> int:
+        return bisect.bisect(range(n + 1), n, key=lambda f: replace(self, f=f).least_cohort) - 1
+
     def _settings(self) -> dict[str, Any]:
         declared = sorted(fields(self), key=lambda each: each.kw_only is True)
         values = ((each, getattr(self, each.name)) for each in declared)
         return {each.name: value for each, value in values if value != each.default}
 
     def _need(self) -> str:
-        settings = ", ".join(f"{key}={value}" for key, value in self._settings().items())
+        settings = ", ".join(f"{k}={format_value(v)}" for k, v in self._settings().items())
         rule = f"{self.name} with {settings}" if settings else self.name
         return f"{rule} needs at least {self.least_cohort} update{'s' * (self.least_cohort > 1)}"
 

@@ -28,7 +28,7 @@ class Median(Rule):
 
     def combine(self, rows: Rows, cohort: Cohort) -> Verdict:
         delta = np.empty(rows.width, np.float32)
-        return Verdict(rows.fill(delta, lambda columns: _middle(_sorted(rows.block(columns)))))
+        return Verdict(rows.fill(delta, lambda columns: medians(rows.block(columns))))
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,9 @@ class TrimmedMean(Rule):
     def least_rows(self) -> int:
         return 2 * self.trim + 1
 
+    def withstands(self, n: int) -> int:
+        return self.trim
+
     def combine(self, rows: Rows, cohort: Cohort) -> Verdict:
         inner = slice(self.trim, len(rows) - self.trim)
 
@@ -66,6 +69,11 @@ class TrimmedMean(Rule):
             return _sums(values) / values.shape[1]
 
         return Verdict(rows.fill(np.empty(rows.width, np.float32), means))
+
+
+def medians(block: np.ndarray) -> np.ndarray:
+    """The median of each column, in float64."""
+    return _middle(_sorted(block))
 
 
 def mean_around_median(rows: Rows, count: int) -> np.ndarray:

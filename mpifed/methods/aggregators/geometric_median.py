@@ -1,0 +1,79 @@
+"""The geometric median, by smoothed Weiszfeld steps."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from mpifed.core.values import Count, Positive
+from mpifed.methods.aggregators.base import Cohort, Rule, Verdict
+from mpifed.methods.aggregators.coordinates import medians
+from mpifed.methods.aggregators.rows import Rows
+
+_PAPERS_NU = 1e-6
+_RELATIVE_NU = 1e-7  # of the median distance, which is about float32's resolution
+_TOLERANCE = 1e-9  # on the mean of the unit vectors towards the updates
+_MOST_STEPS = 10_000
+
+
+@dataclass(frozen=True)
+class GeometricMedian(Rule):
+    """The point with the least sum of distances to the updates.
+
+    Pillutla et al. 2022, arXiv:1912.13445. Distances count as at least `nu`. With `iterations`,
+    it takes just so many steps from the mean, as the paper does.
+
+    >>> GeometricMedian()(np.array([[1.0], [2.0], [1e30]]))
+    array([2.], dtype=float32)
+    """
+
+    iterations: Count | None = None
+    nu: Positive | None = None
+
+    name = "geometric-median"
+
+    @property
+    def least_rows(self) -> int:
+        return 2 * self.faults + 1
+
+    def combine(self, rows: Rows, cohort: Cohort) -> Verdict:
+        if self.iterations is None:
+            return Verdict(rows.mean(_converged_weights(_centered_products(rows), self.nu)))
+        point = rows.mean(np.ones(len(rows)))
+        for _ in range(self.iterations):
+            lengths = np.maximum(rows.lengths(point), self.nu or _PAPERS_NU)
+            point = rows.mean(lengths.min() / lengths)  # at most 1, however small nu is
+        return Verdict(point)
+
+
+def _centered_products(rows: Rows) -> np.ndarray:
+    """The rows' inner products, about their coordinate median, which no minority can drag away."""
+
+    def products(columns: slice) -> np.ndarray:
+        block = rows.block(columns)
+        centered = block - medians(block)
+        return centered @ centered.T
+
+    return rows.total(products)
+
+
+def _converged_weights(products: np.ndarray, nu: float | None) -> np.ndarray:
+    """The weights whose mean of the rows is their geometric median.
+
+    The steps start at the origin. Each later point is a weighted mean of the rows, so its
+    distances follow from their inner products, and a step costs nothing for each column.
+    """
+    squares, n = products.diagonal(), len(products)
+    if not (usual := np.sqrt(np.sort(squares)[(n - 1) // 2])):
+        return (squares == 0).astype(np.float64)  # half of the rows or more are the same
+    weights, to_point = np.zeros(n), np.zeros(n)
+    for _ in range(_MOST_STEPS):
+        apart = np.sqrt(np.maximum(squares - 2 * to_point + weights @ to_point, 0))
+        lengths = np.maximum(apart, nu or _RELATIVE_NU * usual)
+        pulls = lengths.min() / lengths
+        step = pulls / pulls.sum() - weights
+        moved = products @ step
+        weights, to_point = weights + step, to_point + moved
+        # A short step alone proves nothing, since steps are short near any row.
+        if np.sqrt(max(step @ moved, 0)) * pulls.mean() <= _TOLERANCE * lengths.min():
+            break
+    return pulls
