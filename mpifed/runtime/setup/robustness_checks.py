@@ -57,6 +57,6 @@ def _check_cohort(settings: Settings, defense: Defense, cohort: int) -> None:
     except InputError as error:
         raise InputError(f"--aggregator{where}: {error}") from None
     for spec, detector in zip(settings.detect, defense.detectors, strict=True):
-        least = detector.least_cohort(defense.rule.least_cohort)
+        least = detector.least_cohort(defense.rule.fitted_to(cohort - 1).least_cohort)
         if cohort < least:
             raise InputError(f"--detect {spec} needs {least} clients a round{where}, not {cohort}.")

@@ -14,7 +14,7 @@ from mpifed.core.protocols import ClientReport
 from mpifed.core.settings import Settings
 from mpifed.core.streams import stream
 from mpifed.methods import detectors
-from mpifed.methods.aggregators import Cohort, weighted_mean
+from mpifed.methods.aggregators import Cohort, Rule, weighted_mean
 from mpifed.methods.hierarchy import edge_of
 from mpifed.runtime.common.client_state import as_arrays
 from mpifed.runtime.common.defense import Defense
@@ -26,36 +26,48 @@ if TYPE_CHECKING:
 
 
 class RobustAggregation(Step):
-    """Its verdicts go into the reports' values. Each key of its state begins with an edge."""
+    """Applies the aggregation rule and the detectors to each group's updates.
+
+    Its verdicts go into the reports' values. Each key of its state begins with an edge.
+    """
 
     name = "aggregator"
 
     def __init__(self, defense: Defense, settings: Settings) -> None:
         self._rule, self._detectors = defense.rule, defense.detectors
         self.replaces_sum = defense.replaces_sum
+        self._counts = ("skipped", "over_f") if not self._rule.is_plain_mean else ()
         kept = ["kept", "attackers_kept"] if str(settings.aggregator) != "mean" else []
-        self.columns = [*kept, *(c for own in self._detectors for c in (*own.figures, *own.rates))]
+        scores = (column for own in self._detectors for column in (*own.figures, *own.rates))
+        self.columns = [*kept, *self._counts, *scores]
 
     def before_training(self, server: "ServerRound", command: Train) -> None:
         command.gathered.update(range(len(command.schedule.cohort)))
 
     def on_group(self, server: "ServerRound", result: GroupResult) -> None:
         if not len(result.table):
+            server.record["skipped"] = 1
             return
         cut, prefix = len(server.weights), f"{_edge(server, result)} "
         cohort, updates = self._cohort(server, result, prefix), result.table[:, :cut]
         updates.flags.writeable = False
-        if len(updates) < self._rule.after_dropping(cohort.dropped).least_cohort:
+        rule = self._rule.fitted_to(len(result.reports), 1) if self._rule.shrink else self._rule
+        in_force = rule.after_dropping(cohort.dropped)
+        attackers = server.job.adversary.is_attacker[cohort.clients].sum()
+        if attackers > max(in_force.withstands(len(updates)), 0):
+            server.record["over_f"] = 1
+        if len(updates) < in_force.least_cohort:
+            server.record["skipped"] = 1
             server.notes.append(
-                f"a round's finite updates were too few for {self._rule.describe()}. "
-                "Such a round leaves the weights as they are, and has kept = 0."
+                f"a round's finite updates were too few for {rule.describe()}. "
+                "Such a round leaves the weights as they are, and has skipped = 1."
             )
             result.reports = [own.with_values(kept=0) for own in result.reports]
             return
-        self._detect(server, result, cohort, updates)
+        self._detect(server, result, rule, cohort, updates)
         if not self.replaces_sum:
             return
-        delta, kept = self._rule.judge(updates, cohort)
+        delta, kept = rule.judge(updates, cohort)
         server.state_of(self).update({prefix + k: v for k, v in as_arrays(cohort.state).items()})
         if kept is not None:
             result.reports = [own.with_values(kept=0) for own in result.reports]
@@ -64,6 +76,8 @@ class RobustAggregation(Step):
         result.delta = np.concatenate([delta, weighted_mean(result.table[:, cut:], counted)])
 
     def end_round(self, server: "ServerRound") -> None:
+        for column in self._counts:
+            server.record.setdefault(column, 0)
         kept, attacks = _verdicts(server.reports, "kept")
         if len(kept):
             server.record |= {"kept": int(kept.sum()), "attackers_kept": int(kept[attacks].sum())}
@@ -72,17 +86,25 @@ class RobustAggregation(Step):
             server.record |= dict(zip(detector.rates, rates, strict=True))
 
     def _detect(
-        self, server: "ServerRound", result: GroupResult, cohort: Cohort, updates: np.ndarray
+        self,
+        server: "ServerRound",
+        result: GroupResult,
+        rule: Rule,
+        cohort: Cohort,
+        updates: np.ndarray,
     ) -> None:
+        rule = rule.fitted_to(len(result.reports) - 1)  # a detector leaves one client out
+
         def aggregate(chosen: np.ndarray) -> np.ndarray:
             clients, examples = np.array([cohort.clients, cohort.examples])[:, chosen]
             state, rng = copy.deepcopy((cohort.state, cohort.rng))
             trial = replace(cohort, clients=clients, examples=examples, state=state, rng=rng)
-            return self._rule(updates[chosen], trial)
+            return rule(updates[chosen], trial)
 
         def accuracy(update: np.ndarray) -> float:
             flat = result.group.start.copy()
-            flat[: len(update)] += update
+            with np.errstate(over="ignore"):
+                flat[: len(update)] += update
             return server.accuracy(flat)
 
         attacks, kernels = (
@@ -93,7 +115,7 @@ class RobustAggregation(Step):
             updates, attacks, kernels, accuracy, aggregate, cohort.threads
         )
         for detector in self._detectors:
-            if len(updates) < detector.least_cohort(self._rule.least_cohort):
+            if len(updates) < detector.least_cohort(rule.least_cohort):
                 continue
             scores, flags, figures = detector(evidence)
             _add_verdicts(result, detector.score, np.asarray(scores))
