@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, Protocol
+from typing import ClassVar, Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from mpifed.methods.aggregators import squared_distances
 HISTOGRAM_EDGES = np.linspace(-0.2, 0.2, 500)
 HISTOGRAM_COLUMNS = ("below", "above", *(f"bin{i}" for i in range(len(HISTOGRAM_EDGES) - 1)))
 _NEGLIGIBLE = 1e-7
+_LEAST_WIDTH = 1.5  # times the top of a range, over the number of its pairs
 
 
 class Evidence(NamedTuple):
@@ -45,9 +46,14 @@ class Detector(Protocol):
 
 @dataclass(frozen=True)
 class AccuracyCheck:
-    """Flag a client whose model tests more than `gap` below that of all the others."""
+    """Flag a client whose model tests more than `gap` below that of all the others.
+
+    Other attackers can ruin their model too. So against the `majority`, the median client's own
+    model stands in for it where that tests better.
+    """
 
     gap: Share = 0.1
+    against: Literal["majority", "others"] = "majority"
 
     score, flag = "accuracy_gap", "accuracy_flag"
     rates = ("accuracy_check_tpr", "accuracy_check_fpr")
@@ -58,12 +64,11 @@ class AccuracyCheck:
 
     def __call__(self, evidence: Evidence) -> Finding:
         rows = np.arange(len(evidence.updates))
-        gaps = np.array(
-            [
-                evidence.accuracy(evidence.aggregate(rows != row)) - evidence.accuracy(update)
-                for row, update in enumerate(evidence.updates)
-            ]
-        )
+        own = np.array([evidence.accuracy(update) for update in evidence.updates])
+        others = np.array([evidence.accuracy(evidence.aggregate(rows != row)) for row in rows])
+        if self.against == "majority":
+            others = np.maximum(others, np.median(own))
+        gaps = others - own
         return Finding(gaps, gaps > self.gap)
 
 
@@ -71,10 +76,12 @@ class AccuracyCheck:
 class DistanceRanges:
     """Flag a client whose distances to the others lie outside the range of theirs.
 
-    Its score is how far, and it is flagged from `widths` times the width of that range.
+    Its score is how far, and it is flagged from `widths` times the width of that range. Against
+    the `majority`, suspects are set aside first, so that they cannot widen it for each other.
     """
 
     widths: Positive = 2.0
+    against: Literal["majority", "others"] = "majority"
 
     score, flag = "distance_score", "distance_flag"
     rates = ("distance_tpr", "distance_fpr")
@@ -86,13 +93,54 @@ class DistanceRanges:
     def __call__(self, evidence: Evidence) -> Finding:
         distances = np.sqrt(squared_distances(evidence.updates, evidence.threads, evidence.kernels))
         np.fill_diagonal(distances, np.nan)
-        own_low, own_high = np.nanmin(distances, axis=1), np.nanmax(distances, axis=1)
-        low, high = _least_without_each(distances), -_least_without_each(-distances)
-        scores = np.maximum(np.abs(own_high - low), np.abs(own_low - high))
-        flags = (scores >= self.widths * (high - low)) & (scores > 0)
+        if self.against == "majority":
+            scores, widths = self._against_majority(distances)
+        else:
+            low, high = _least_without_each(distances), -_least_without_each(-distances)
+            scores, widths = _scores(distances, low, high), high - low
+        flags = (scores >= self.widths * widths) & (scores > 0)
         to_honest = distances[:, ~evidence.is_attacker]
         ranges = _range(to_honest[~evidence.is_attacker]) + _range(to_honest[evidence.is_attacker])
         return Finding(scores, flags, ranges)
+
+    def _against_majority(self, distances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each client's score, and the width of the range that it is compared with.
+
+        The peers are at first the most typical half of the clients, and all that fit in join them.
+        """
+        n = len(distances)
+        usual = np.sort(distances)[:, (n - 2) // 2]  # each client's median distance; nan sorts last
+        oddness = np.abs(usual - np.sort(usual)[(n - 1) // 2])
+        oddness[(distances == 0).any(axis=1) & (usual > 0)] = np.inf  # a minority of colluders
+        peers, fits = np.zeros((2, n), bool)
+        fits[np.argsort(oddness, kind="stable")[: n // 2 + 1]] = True
+        while (fits & ~peers).any():
+            peers |= fits
+            among = _without_zeros(distances[np.ix_(peers, peers)])
+            low, high = (np.full(n, end) for end in _range(among))
+            scores, widths = _scores(distances[:, peers], low, high), _width(low, high, len(among))
+            fits = scores <= self.widths * widths
+        if len(among) > 3:  # without one of three, the others have no range
+            low, high = _least_without_each(among), -_least_without_each(-among)
+            scores[peers] = _scores(distances[np.ix_(peers, peers)], low, high)
+            widths[peers] = _width(low, high, len(among) - 1)
+        return scores, widths
+
+
+def _without_zeros(distances: np.ndarray) -> np.ndarray:
+    """Raises the zeros to the next distance, since colluders' equal updates would widen a range."""
+    positive = distances[distances > 0]
+    return np.maximum(distances, positive.min() if len(positive) else 0)
+
+
+def _width(low: np.ndarray, high: np.ndarray, clients: int) -> np.ndarray:
+    """The width of a range, with a floor, since that of a few pairs may be narrow by chance."""
+    return np.maximum(high - low, _LEAST_WIDTH * high / math.comb(clients, 2))
+
+
+def _scores(to_peers: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    own_low, own_high = np.nanmin(to_peers, axis=1), np.nanmax(to_peers, axis=1)
+    return np.maximum(np.abs(own_high - low), np.abs(own_low - high))
 
 
 def _least_without_each(distances: np.ndarray) -> np.ndarray:

@@ -25,19 +25,21 @@ def step(run, number=1, edge=None):
     return np.concatenate(after, axis=None) - np.concatenate(before, axis=None)
 
 
-def test_distance_ranges_against_loops():
+@pytest.mark.parametrize("against", ["majority", "others"])
+def test_distance_ranges_against_loops(against):
     updates = np.random.default_rng(0).normal(size=(7, 60)).astype(np.float32)
     updates[2, :40] += 3
     updates[5, 40:] += 99  # not a kernel
     is_attacker = np.arange(7) == 2
-    found = DistanceRanges()(Evidence(updates, is_attacker, [slice(0, 40)], None, None))
+    detector = DistanceRanges(against=against)
+    found = detector(Evidence(updates, is_attacker, [slice(0, 40)], None, None))
 
     def distances(firsts, seconds):
         pairs = [(i, j) for i in firsts for j in seconds if i != j]
         return [np.linalg.norm(updates[i, :40] - updates[j, :40]) for i, j in pairs]
 
     for client in range(7):
-        others = set(range(7)) - {client}
+        others = set(range(7)) - {client} - ({2} if against == "majority" else set())
         own_range, among = distances([client], others), distances(others, others)
         score = max(abs(max(own_range) - min(among)), abs(min(own_range) - max(among)))
         assert found.scores[client] == pytest.approx(score, rel=1e-5)
@@ -47,12 +49,58 @@ def test_distance_ranges_against_loops():
     assert found.figures == pytest.approx([min(honest), max(honest), min(across), max(across)])
 
 
+def flagged(updates):
+    evidence = Evidence(np.float32(updates), np.zeros(len(updates), bool), None, None, None)
+    return np.flatnonzero(DistanceRanges()(evidence).flags).tolist()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("n", "f"), [(5, 2), (10, 3), (20, 2), (20, 9)])
+@pytest.mark.parametrize("kind", ["noise", "uneven", "twins", "largest"])
+def test_the_distance_check_finds_any_minority(n, f, kind):
+    updates = np.random.default_rng(n).normal(size=(n, 500))
+    updates[:f] = {
+        "noise": 100 * updates[:f],
+        "uneven": np.geomspace(5, 1e30, f)[:, None] * updates[:f],
+        "twins": 5,
+        "largest": np.sign(updates[:f]) * np.finfo(np.float32).max,
+    }[kind]
+    assert flagged(updates) == list(range(f))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("n", [4, 5, 7, 20])
+def test_the_distance_check_spares_clients_that_are_alike(n):
+    cohorts = np.random.default_rng(0).normal(size=(50, n, 500))
+    assert not any(map(flagged, [*cohorts, np.ones((n, 3))]))
+
+
+def test_colluders_among_the_honest_updates_stand_out_by_being_equal():
+    updates = np.random.default_rng(0).normal(size=(20, 500))
+    updates[:6] = updates[0]
+    assert flagged(updates) == list(range(6))
+
+
+def test_two_attackers_hide_from_neither_check(train):
+    attacked = {"attack": "gaussian:scale=100", "attackers": 2, "detect": "distance,accuracy"}
+    row = train(model="softmax", clients=8, **attacked).rounds.iloc[0]
+    assert row[["distance_tpr", "accuracy_check_tpr", "distance_fpr"]].tolist() == [1, 1, 0]
+
+
+def test_the_accuracy_check_works_at_the_largest_f(train):
+    attacked = SEVEN | {"attack": "gaussian", "attackers": 2, "aggregator": "krum"}
+    run = train(**attacked, detect="accuracy")
+    assert run.cohorts["accuracy_gap"].notna().all()
+    assert run.info["weights_sha256"] == train(**attacked).info["weights_sha256"]
+
+
 def test_accuracy_gaps():
     updates = np.array([[0.8], [0.9], [0.1]])
     evidence = Evidence(updates, None, [], np.sum, lambda rows: updates[rows].mean(axis=0))
     found = AccuracyCheck()(evidence)
-    assert found.scores == pytest.approx([-0.3, -0.45, 0.75])
+    assert found.scores == pytest.approx([0, -0.1, 0.75])
     assert found.flags.tolist() == [False, False, True]
+    assert AccuracyCheck(against="others")(evidence).scores == pytest.approx([-0.3, -0.45, 0.75])
 
 
 def test_detectors_only_watch_and_are_scored(train):
@@ -94,7 +142,7 @@ def test_fltrust_trains_on_the_server_and_distrusts_the_opposite_way(train):
 def test_a_cohort_that_chance_made_too_small_changes_nothing(train, capsys):
     run = train(**KEEPING, aggregator="krum:f=2", client_dropout=0.5)
     assert run.rounds["clients"].item() < 7
-    assert run.rounds["kept"].item() == 0
+    assert run.rounds[["kept", "skipped", "over_f"]].values.tolist() == [[0, 1, 0]]
     assert not step(run).any()
     assert "too few for krum:f=2" in capsys.readouterr().err
 
@@ -126,9 +174,9 @@ def test_with_private_layers_norms_are_of_what_is_sent_and_attackers_spare_their
     ("settings", "message"),
     [
         ({"aggregator": "krum:f=3"}, "at least 9 updates, and the cohort has 7"),
-        ({"aggregator": "bulyan", "attack": "ipm", "attackers": 2}, "f=2 needs at least 11"),
+        ({"aggregator": "bulyan", "clients_per_round": 6}, "f=1 needs at least 7"),
         ({"aggregator": "krum:f=1", "edges": 2}, "at an edge.*cohort has 3"),
-        ({"aggregator": "trimmed-mean", "attack": "gaussian", "attackers": 2, "edges": 2}, "f=2"),
+        ({"aggregator": "trimmed-mean:f=expected", "attackers": 2, "edges": 2}, "f=2"),
         ({"attack": "ipm", "attackers": 2, "edges": 2}, "2 of a cohort's 3"),
         ({"attack": "backdoor", "algorithm": "fednova"}, "steers a model"),
         ({"attack": own("sized:size=3", "parts.py")}, "unexpected keyword argument 'size'"),
@@ -182,6 +230,13 @@ def test_four_of_twenty_flipping_signs(train, rule):
     run = train(attack="sign-flip:scale=10", attackers=4, aggregator=rule, rounds=15, eval_every=0)
     accuracy = run.rounds["test_accuracy"].iloc[-1]
     assert accuracy < 0.2 if rule == "mean" else accuracy > 0.6
+
+
+@pytest.mark.parametrize("rule", ["geometric-median", "norm-clipping", "centered-clipping"])
+def test_four_of_twenty_flipping_signs_a_thousandfold(train, rule):
+    attacked = {"attack": "sign-flip:scale=1000", "attackers": 4, "aggregator": rule}
+    run = train(model="softmax", rounds=5, eval_every=0, **attacked)
+    assert run.rounds["test_accuracy"].iloc[-1] > 0.65
 
 
 def test_one_booster_of_ten(train, full_data):
