@@ -164,6 +164,18 @@ def test_auto_goes_on_with_more_orders_and_notes_what_it_passes_over(value, caps
     assert value("tmc:orders=3,tol=0.001", utility="accuracy", resume="auto").path == first.path
 
 
+def test_tmc_gives_five_clients_the_values_of_exact(value):
+    five = {"clients": 5, "rounds": 1}
+    assert value("tmc", **five).values.equals(value("exact", **five).values)
+
+
+def test_a_resume_with_more_orders_keeps_the_way_of_sampling(value):
+    folder = value("gtg:orders=3,sampling=paper").path
+    resumed = valued(resume=folder, method="gtg:orders=6", threads=1)
+    assert resumed.info["value"]["method"] == "gtg:orders=6,sampling=paper"
+    assert resumed.values.equals(value("gtg:orders=6,sampling=paper").values)
+
+
 def test_a_resume_with_other_orders_leaves_no_stale_values(value, monkeypatch):
     folder = value("gtg:orders=3,skip=0", clients=5).path
     stop_at_call(monkeypatch, Retraining, "test", 1)

@@ -20,7 +20,8 @@ from mpifed.studies.valuation.values import ClientValues
 
 GAME_A = np.array([0, 0.5, 0.4, 0.7, 0.2, 0.6, 0.5, 0.8])
 VALUES_A = np.array([23, 17, 8]) / 60
-UNTRUNCATED = ["exact", "loo", "tmc:tol=0", "one-round", "per-round", "gtg:tol=0,skip=0"]
+SAMPLED = ["tmc:tol=0,orders=2", "tmc:tol=0,sampling=paper", "gtg:tol=0,skip=0,sampling=paper"]
+UNTRUNCATED = ["exact", "loo", "tmc", "one-round", "per-round", "gtg", *SAMPLED]
 
 seeds, player_counts = st.integers(0, 10**6), st.integers(1, 6)
 
@@ -186,17 +187,41 @@ def test_no_method_asks_for_more_than_it_states(players, seed, spec):
     assert count <= stated if method.samples else count == stated
 
 
-@pytest.mark.parametrize("name", ["tmc:", "gtg:skip=0,"])
-def test_the_standard_error_is_the_spread_of_repeats(name):
-    table = random_game(4, 0)
-    repeats = [estimate(f"{name}tol=0,orders=24", table, seed) for seed in range(300)]
+@pytest.mark.parametrize(
+    ("spec", "players"),
+    [
+        ("tmc:sampling=paper,orders=24", 4),
+        ("gtg:skip=0,sampling=paper,orders=24", 4),
+        ("tmc:orders=14", 7),
+    ],
+)
+def test_the_standard_error_is_the_spread_of_repeats(spec, players):
+    table = random_game(players, 0)
+    repeats = [estimate(f"{spec},tol=0", table, seed) for seed in range(300)]
     errors = np.array([repeat.values for repeat in repeats]) - values(table)
     stated = np.sqrt(np.mean([repeat.errors**2 for repeat in repeats], axis=0))
     assert_allclose(np.sqrt(np.mean(errors**2, axis=0)), stated, rtol=0.15)
 
 
+def saturating(players, seed):
+    """As in training, the first client gains the most, and the clients differ by little."""
+    counts, rng = additive(np.ones(players)), np.random.default_rng(seed)
+    quality = additive(rng.uniform(0.75, 0.85, players)) - 0.04 * (counts > 0)
+    return quality / np.maximum(counts, 1) + 0.001 * random_game(players, seed)
+
+
+@pytest.mark.parametrize("name", ["tmc", "gtg"])
+@pytest.mark.parametrize("seed", range(5))
+def test_by_default_five_clients_get_their_exact_values_and_ten_their_order(name, seed):
+    few, many = saturating(5, seed), saturating(10, seed)
+    assert estimate(name, few, seed).values.tolist() == values(few).tolist()
+    sampled = estimate(name, many, seed, asked := [])
+    assert len(set(asked)) < 0.6 * len(many)
+    assert pd.Series(sampled.values).rank().corr(pd.Series(values(many)).rank()) > 0.9
+
+
 def test_sampling_stops_after_the_first_cycle_that_has_settled():
-    assert estimate("tmc", additive(np.arange(1.0, 5))).orders == 32
+    assert estimate("tmc", additive(np.arange(1.0, 9))).orders == 32
     steady = np.ones((40, 2))
     assert has_settled(steady, 0.05) and not has_settled(steady[:30], 0.05)
     steady[31] = 5  # the window begins with the mean of 31 orders
@@ -206,17 +231,20 @@ def test_sampling_stops_after_the_first_cycle_that_has_settled():
 
 def test_orders_past_the_stop_do_not_count():
     table = random_game(3, 1) + additive(np.full(3, 2.0))
-    stopped = estimate("tmc:change=0.02", table)
+    stopped = estimate("tmc:sampling=paper,change=0.02", table)
     assert 33 < stopped.orders < 300 and not stopped.is_capped
-    again = estimate(f"tmc:change=0,orders={stopped.orders}", table)
+    again = estimate(f"tmc:sampling=paper,change=0,orders={stopped.orders}", table)
     assert again.is_capped and again.values.tolist() == stopped.values.tolist()
 
 
 def test_gtg_skips_a_round_that_gains_little_and_reports_its_cap():
-    skipped = estimate("gtg", np.array([0, 5, -5, 0.01]), asked=(asked := []))
-    assert skipped.is_skipped and not skipped.values.any() and asked == [0, 3]
-    assert estimate("gtg:change=0", random_game(3, 0)).orders == 300
-    assert "orders ran out in 2 of 2 rounds" in value_clients("gtg:orders=3").notes()[0]
+    cancelling = additive(np.array([5, -4.995, 0, 0, 0, 0, 0, 0]))
+    skipped = estimate("gtg", cancelling, asked=(asked := []))
+    assert skipped.is_skipped and not skipped.values.any() and asked == [0, 255]
+    assert estimate("gtg:skip=0.01", cancelling[:4]).is_skipped
+    assert_allclose(estimate("gtg", cancelling[:4]).values, [5, -4.995])
+    assert estimate("gtg:change=0", random_game(8, 0)).orders == 800
+    assert "orders ran out in 2 of 2" in value_clients("gtg:sampling=paper,orders=3").notes()[0]
 
 
 def test_more_players_than_an_integer_has_bits():

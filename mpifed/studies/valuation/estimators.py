@@ -3,11 +3,16 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
 # The utilities of some coalitions. They are asked for in batches, which ranks can share.
 Worth = Callable[[Sequence[int]], np.ndarray]
+
+# How a cycle of one order a player is drawn: each order by itself, with each player leading once,
+# or with each player once in every place.
+Cycle = Literal["random", "guided", "balanced"]
 
 _LEAST_ORDERS = 31  # before the stopping rule applies
 _WINDOW = 10  # the last running means that it compares
@@ -81,6 +86,11 @@ def walk(orders: np.ndarray, worth: Worth, tol: float) -> np.ndarray:
     return gains
 
 
+def least_orders(players: int) -> int:
+    """The whole cycles that are walked before the stopping rule first applies."""
+    return -(-_LEAST_ORDERS // players) * players
+
+
 def sample_orders(
     players: int,
     worth: Worth,
@@ -89,21 +99,18 @@ def sample_orders(
     tol: float,
     most: int,
     change: float,
-    is_guided: bool = False,
+    cycle: Cycle,
 ) -> Estimate:
-    """The mean gains over random orders, up to `most` of them, until the means have settled.
-
-    Orders come in cycles of one a player. In a guided cycle, each player leads once.
-    """
+    """The mean gains over random orders, up to `most` of them, until the means have settled."""
     gains = np.empty((0, players))
     while (done := len(gains)) < most:
         cycles = -(-(_LEAST_WAVE if done else _LEAST_ORDERS) // players)
-        wave = [_order(players, k, rng, is_guided) for k in range(cycles * players)][: most - done]
-        gains = np.concatenate([gains, walk(np.array(wave), worth, tol)])
+        wave = np.concatenate([_orders(players, rng, cycle) for _ in range(cycles)])[: most - done]
+        gains = np.concatenate([gains, walk(wave, worth, tol)])
         for count in range(done + players, len(gains) + 1, players):
             if has_settled(gains[:count], change):
-                return _mean_of(gains[:count], is_guided, is_capped=False)
-    return _mean_of(gains, is_guided, is_capped=True)
+                return _mean_of(gains[:count], cycle, is_capped=False)
+    return _mean_of(gains, cycle, is_capped=True)
 
 
 def has_settled(gains: np.ndarray, change: float) -> bool:
@@ -116,14 +123,22 @@ def has_settled(gains: np.ndarray, change: float) -> bool:
     return bool(changes.mean(axis=1).max() <= change)
 
 
-def _order(players: int, number: int, rng: np.random.Generator, is_guided: bool) -> np.ndarray:
-    order, leader = rng.permutation(players), number % players
-    return np.append(leader, order[order != leader]) if is_guided else order
+def _orders(players: int, rng: np.random.Generator, cycle: Cycle) -> np.ndarray:
+    if cycle == "balanced":  # a Latin square, each of whose rows is a uniformly random order
+        shifts = np.add.outer(rng.permutation(players), rng.permutation(players))
+        return rng.permutation(players)[shifts % players]
+    orders = [rng.permutation(players) for _ in range(players)]
+    if cycle == "guided":
+        orders = [np.append(leader, own[own != leader]) for leader, own in enumerate(orders)]
+    return np.array(orders)
 
 
-def _mean_of(gains: np.ndarray, is_guided: bool, is_capped: bool) -> Estimate:
+def _mean_of(gains: np.ndarray, cycle: Cycle, is_capped: bool) -> Estimate:
     count, players = gains.shape
-    if is_guided and count > players:  # leaders are not drawn, so they add no error
+    if cycle == "balanced" and count > players and not count % players:
+        # The cycles are independent, and the orders of one are not.
+        variances = players * gains.reshape(-1, players, players).mean(axis=1).var(axis=0, ddof=1)
+    elif cycle == "guided" and count > players:  # leaders are not drawn, so they add no error
         variances = gains.reshape(-1, players, players).var(axis=0, ddof=1).mean(axis=0)
     else:
         variances = gains.var(axis=0, ddof=1) if count > 1 else np.full(players, np.nan)

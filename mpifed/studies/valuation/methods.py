@@ -8,9 +8,10 @@ import numpy as np
 from mpifed.core.catalog import Catalog
 from mpifed.core.values import Count, NonNegative, Share
 from mpifed.studies.valuation import estimators
-from mpifed.studies.valuation.estimators import Estimate, Worth, everyone
+from mpifed.studies.valuation.estimators import Cycle, Estimate, Worth, everyone
 
 _ORDERS_A_PLAYER = 100
+_PAPERS_SKIP = 0.01
 
 
 class Method:
@@ -52,35 +53,48 @@ class LeaveOneOut(Method):
 
 @dataclass(frozen=True)
 class Sampling(Method):
+    """A method that walks sampled orders, unless that could cost as much as all coalitions."""
+
     tol: NonNegative = 0.001
     orders: Count | None = None
     change: NonNegative = 0.05
+    sampling: Literal["balanced", "paper"] = "balanced"
 
     samples = True
+    papers_cycle: ClassVar[Cycle]
 
     def most_orders(self, players: int) -> int:
         return self.orders or _ORDERS_A_PLAYER * players
 
     def coalitions(self, players: int) -> int:
-        return min(self.most_orders(players) * (players - 1) + 2, 1 << players)
+        return _visited(players, self.most_orders(players))
 
-    def _sample(
-        self, players: int, worth: Worth, rng: np.random.Generator, is_guided: bool
-    ) -> Estimate:
+    def is_exact(self, players: int) -> bool:
+        """Whether the fewest orders that it would walk could visit every coalition."""
+        fewest = min(self.most_orders(players), estimators.least_orders(players))
+        return self.sampling != "paper" and _visited(players, fewest) == 1 << players
+
+    def estimate(self, players: int, worth: Worth, rng: np.random.Generator) -> Estimate:
+        if self.is_exact(players):
+            return estimators.shapley(players, worth)
+        cycle: Cycle = self.papers_cycle if self.sampling == "paper" else "balanced"
         most = self.most_orders(players)
         return estimators.sample_orders(
-            players, worth, rng, tol=self.tol, most=most, change=self.change, is_guided=is_guided
+            players, worth, rng, tol=self.tol, most=most, change=self.change, cycle=cycle
         )
+
+
+def _visited(players: int, orders: int) -> int:
+    """The most coalitions that so many orders pass through."""
+    return min(orders * (players - 1) + 2, 1 << players)
 
 
 @dataclass(frozen=True)
 class TruncatedMonteCarlo(Sampling):
-    """Shapley values by retraining, along random orders (Ghorbani and Zou 2019)."""
+    """Shapley values by retraining, along sampled orders (Ghorbani and Zou 2019)."""
 
     plays = "retraining"
-
-    def estimate(self, players: int, worth: Worth, rng: np.random.Generator) -> Estimate:
-        return self._sample(players, worth, rng, is_guided=False)
+    papers_cycle = "random"
 
 
 @dataclass(frozen=True)
@@ -124,11 +138,12 @@ class Decayed(Method):
 
 @dataclass(frozen=True)
 class Gtg(Sampling):
-    """Like per-round, along guided orders, less the rounds that gain little (Liu et al. 2022)."""
+    """Like per-round, along sampled orders, less the rounds that gain little (Liu et al. 2022)."""
 
-    skip: NonNegative = 0.01
+    skip: NonNegative | None = None
 
     plays = "rounds"
+    papers_cycle = "guided"
 
     def most_orders(self, players: int) -> int:
         """Whole cycles, or the first players would lead more often."""
@@ -136,9 +151,11 @@ class Gtg(Sampling):
 
     def estimate(self, players: int, worth: Worth, rng: np.random.Generator) -> Estimate:
         nobody, full = worth([0, everyone(players)])
-        if self.skip and abs(full - nobody) <= self.skip:
+        usual = 0 if self.is_exact(players) else _PAPERS_SKIP
+        skip = usual if self.skip is None else self.skip
+        if skip and abs(full - nobody) <= skip:
             return Estimate(np.zeros(players), np.zeros(players), is_skipped=True)
-        return self._sample(players, worth, rng, is_guided=True)
+        return super().estimate(players, worth, rng)
 
 
 METHODS: Catalog[Method] = Catalog(

@@ -154,6 +154,7 @@ class Replay:
         return np.concatenate([weights, flat[self._cut :] + statistics], dtype=np.float32)
 
     def _compare(self, start: np.ndarray, ours: np.ndarray, theirs: np.ndarray, what: str) -> None:
+        theirs = theirs.astype(np.float64)  # the squares of an attacked model overflow float32
         allowed = _DRIFT * np.linalg.norm(theirs - start) + _ROUNDING * np.linalg.norm(theirs)
         if np.linalg.norm(ours - theirs) <= allowed:
             return

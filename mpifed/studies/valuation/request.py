@@ -48,7 +48,8 @@ class Request:
         """The first setting with a bearing on the utilities that a valuation had otherwise."""
         utility = self.options.utility or default_utility(manifest["data"]["task"])
         asked = dataclasses.replace(self.options, utility=utility)
-        for was, _ in _changed_options(asked, _options_in(manifest)):
+        stored = _options_in(manifest)
+        for was, _ in _changed_options(_sampling_as(asked, stored), stored):
             return was
         return resume.first_change({k: getattr(self.settings, k) for k in _BINDING}, manifest)
 
@@ -116,6 +117,7 @@ def _resumed(folder: Path, asked: Options, given: dict[str, Any]) -> Request:
     settings = dataclasses.replace(checked_settings(given, KIND), resume=None)
     _check_same(given, _LENGTH, folder, "and a resume cannot change that")
     was, stored = manifest["value"], _options_in(manifest)
+    asked = _sampling_as(asked, stored)
     for old, new in _changed_options(asked, stored):
         if new:
             raise InputError(
@@ -133,6 +135,15 @@ def _resumed(folder: Path, asked: Options, given: dict[str, Any]) -> Request:
 def _options_in(manifest: Mapping[str, Any]) -> Options:
     was = manifest["value"]
     return Options(method=Spec.parse(was["method"]), utility=was["utility"], source=was["from"])
+
+
+def _sampling_as(asked: Options, stored: Options) -> Options:
+    """The options with the stored `sampling`, so that a resume with more orders need not say it."""
+    new, old = asked.method, stored.method
+    if not new or not old or new.name != old.name or "sampling" not in old.params:
+        return asked
+    params = new.params | {"sampling": new.params.get("sampling", old.params["sampling"])}
+    return dataclasses.replace(asked, method=Spec(new.name, params))
 
 
 def _changed_options(asked: Options, stored: Options) -> Iterator[tuple[str, Any]]:
