@@ -154,6 +154,8 @@ class Replay:
         return np.concatenate([weights, flat[self._cut :] + statistics], dtype=np.float32)
 
     def _compare(self, start: np.ndarray, ours: np.ndarray, theirs: np.ndarray, what: str) -> None:
+        if not (np.isfinite(ours).all() or np.isfinite(theirs).all()):
+            return  # an attack ruined both
         theirs = theirs.astype(np.float64)  # the squares of an attacked model overflow float32
         allowed = _DRIFT * np.linalg.norm(theirs - start) + _ROUNDING * np.linalg.norm(theirs)
         if np.linalg.norm(ours - theirs) <= allowed:
