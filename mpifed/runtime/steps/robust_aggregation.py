@@ -46,7 +46,6 @@ class RobustAggregation(Step):
 
     def on_group(self, server: "ServerRound", result: GroupResult) -> None:
         if not len(result.table):
-            server.record["skipped"] = 1
             return
         cut, prefix = len(server.weights), f"{_edge(server, result)} "
         cohort, updates = self._cohort(server, result, prefix), result.table[:, :cut]
