@@ -18,6 +18,7 @@ DATA = {
 TARGETS = {"fashion": "source=5,target=7", "census": "source=0,target=1"}  # sandal as sneaker
 QUICK = {"epochs": 1, "rounds": 12, "stop_at": None}
 ALTERNATING = "strategy=alternating,clean_steps=10,epochs={epochs},kernels_only=true"
+DETECTORS = "accuracy:against=others,distance:against=others"  # the study's own
 CASES = {
     "none": {"attack": "delay=1000"},  # so that the target's confidence is still recorded
     "boost": {"attack": "strategy=boost"},
@@ -41,7 +42,7 @@ def settings_of(case: dict, data: str, size: str) -> dict:
         settings |= QUICK | ({"model": "mlp"} if data == "fashion" else {})
     own = case["attack"].format(epochs=2 * settings["epochs"])
     own += ",stop_loss=1e-6" if size == "full" else ""
-    settings |= {"attack": f"targeted:{own},{TARGETS[data]}", "detect": "accuracy,distance"}
+    settings |= {"attack": f"targeted:{own},{TARGETS[data]}", "detect": DETECTORS}
     return settings
 
 
