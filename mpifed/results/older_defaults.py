@@ -14,7 +14,15 @@ DEFAULTS = 2
 # By setting and built-in name: the parameters that had another default.
 _PARAMETERS: dict[str, dict[str, dict[str, Any]]] = {
     "privacy": {name: {"secure_rng": False, "delta": 1e-5} for name in ("dp", "dp-adaptive")},
+    "aggregator": {
+        "geometric-median": {"iterations": 3},
+        **{name: {"tau": 1.0} for name in ("centered-clipping", "norm-clipping")},
+    },
+    "attack": {name: {"direction": "minus-deviation"} for name in ("min-max", "min-sum")},
+    "detect": {name: {"against": "others"} for name in ("accuracy", "distance")},
+    "method": {name: {"sampling": "paper"} for name in ("tmc", "gtg")},
 }
+_RULES_WITH_F = ("krum", "multi-krum", "trimmed-mean", "bulyan")
 
 
 def spelled_out(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -24,12 +32,26 @@ def spelled_out(settings: Mapping[str, Any]) -> dict[str, Any]:
     {'privacy': 'dp:noise=2,secure_rng=false,delta=1e-05'}
     """
     changed = {}
-    for key, by_name in _PARAMETERS.items():
-        if settings.get(key) and (spec := Spec.parse(settings[key])).is_built_in:
-            older = by_name.get(spec.name, {})
-            if lacking := {k: v for k, v in older.items() if k not in spec.params}:
-                changed[key] = str(dataclasses.replace(spec, params=spec.params | lacking))
+    for key in filter(settings.get, _PARAMETERS):
+        was = settings[key]
+        now = [_older(key, one) for one in was] if isinstance(was, list) else _older(key, was)
+        if now != was:
+            changed[key] = now
     return changed
+
+
+def _older(key: str, given: Any) -> Any:
+    """One spec of a setting, with the older defaults."""
+    if not (spec := Spec.parse(given)).is_built_in:
+        return given
+    older, params = _PARAMETERS[key].get(spec.name, {}), dict(spec.params)
+    has_f = spec.name in _RULES_WITH_F and "b" not in params
+    if key == "aggregator" and (has_f or params.get("pre") == "nnm"):
+        older = older | {"f": "expected"}
+    if key == "attack" and params.get("direction") == "deviation":  # it had the other sign
+        del params["direction"]
+    lacking = {k: v for k, v in older.items() if k not in params}
+    return str(dataclasses.replace(spec, params=params | lacking)) if lacking else given
 
 
 def upgrade(manifest: dict[str, Any]) -> None:
@@ -46,4 +68,6 @@ def upgrade(manifest: dict[str, Any]) -> None:
     manifest["requested"] = {key: settings.get(key) for key in changed} | manifest["requested"]
     settings |= changed
     manifest["personal"] = is_personal
+    if valuation := manifest.get("value"):
+        valuation |= spelled_out(valuation)
     manifest["defaults"] = DEFAULTS

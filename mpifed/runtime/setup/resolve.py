@@ -14,6 +14,7 @@ from mpifed.runtime.common.defense import Defense
 from mpifed.runtime.common.method import Strategy, make_algorithm, make_compressor, make_strategy
 from mpifed.runtime.common.scheduling import cohort_size
 from mpifed.runtime.records.columns import check_columns
+from mpifed.runtime.setup.default_f import with_default_f
 from mpifed.runtime.setup.defaults import with_defaults
 from mpifed.runtime.setup.privacy_checks import made_private
 from mpifed.runtime.setup.robustness_checks import check_robustness
@@ -41,6 +42,7 @@ def fit_to_data(requested: Settings, data: Federation) -> ResolvedRun:
     cohort = cohort_size(settings, data.sizes)
     check_columns(settings, data.train.head.task)
     adversary = Adversary.of(settings, data)
+    settings = with_default_f(settings, data.sizes, adversary.listed, cohort)
     defense = Defense.of(settings, data.sizes, adversary, cohort)
     check_robustness(settings, data, algorithm, adversary, defense, cohort)
     settings = made_private(settings, algorithm, adversary, defense, compressor)
