@@ -25,7 +25,7 @@ def main(arguments: Sequence[str]) -> None:
         "--out",
         type=Path,
         metavar="DIR",
-        help="where to write (default: plots/ in the first FOLDER)",
+        help="where to write (default: plots/ in the first FOLDER; plots-2/ if that is taken)",
     )
     add(
         "--format",
@@ -67,7 +67,7 @@ def main(arguments: Sequence[str]) -> None:
     from mpifed.report.page import write_report
 
     folders = [folder.expanduser() for folder in parsed.folders]
-    out = (parsed.out or folders[0] / "plots").expanduser().absolute()
+    out = parsed.out.expanduser().absolute() if parsed.out else None
     print(write_report(folders, out, options, note))
 
 

@@ -9,8 +9,10 @@ from mpifed.core.settings import Target
 from mpifed.report.groups import Group, best_of, bucketed, make_groups
 from mpifed.report.options import Options
 from mpifed.report.panels import arrange
+from mpifed.report.style import spoken
 from mpifed.results.finding import Found
-from mpifed.results.snapshot import Snapshot
+from mpifed.results.shown import ShownRun
+from mpifed.results.sweep_scores import OF_THE_CLIENTS
 
 _MOST_DETAILED = 4
 _X_COLUMNS = {"rounds": [], "time": ["seconds"], "bytes": ["bytes_down", "bytes_up"]}
@@ -19,7 +21,7 @@ _X_COLUMNS = {"rounds": [], "time": ["seconds"], "bytes": ["bytes_down", "bytes_
 class Comparison:
     def __init__(self, found: Found, options: Options) -> None:
         self.found, self.options, self.runs = found, options, found.runs
-        self.groups = make_groups(self.runs, found.sweep)
+        self.groups = make_groups(found)
         self.columns = list(  # of rounds.csv, those with a value in some run
             dict.fromkeys(column for run in self.runs for column in run.filled_columns)
         )
@@ -35,7 +37,19 @@ class Comparison:
     def unit(self) -> str:
         return " or ".join(dict.fromkeys(run.unit for run in self.runs))
 
-    def x_of(self, run: Snapshot) -> pd.Series:
+    @property
+    def clients_own(self) -> str | None:
+        """The score that stands for the test score of the runs with private layers."""
+        filled = {c for run in self.runs if run.is_personal for c in run.filled_columns}
+        return next((column for column in OF_THE_CLIENTS if column in filled), None)
+
+    def spoken(self, column: str) -> str:
+        """A column as a label. Beside secure runs, it is the simulated ones' labels that say so."""
+        private = [run for run in self.runs if run.info.get("privacy")]
+        is_simulated = column == "epsilon" and private and all(r.is_simulated for r in private)
+        return "simulated " * bool(is_simulated) + spoken(column)
+
+    def x_of(self, run: ShownRun) -> pd.Series:
         """Where each round lies on the x axis: nowhere, if the run has not recorded that."""
         rounds, columns = run.rounds, _X_COLUMNS[self.options.x]
         if rounds.empty or not set(columns) <= set(rounds):
@@ -67,7 +81,9 @@ class Comparison:
     def _usual_score(self) -> str:
         tuned = ((self.found.sweep or {}).get("best_by") or "").replace("val_", "test_")
         choices = [tuned] if tuned.startswith("test_") and tuned != "test_loss" else []
-        choices += ["test_accuracy", "test_loss", "train_loss"]
+        choices += ["test_accuracy", "test_loss", self.clients_own or "train_loss"]
+        if (own := self.clients_own) and own.startswith("client_"):  # all runs can have it
+            return own
         return next((column for column in choices if column in self.columns), "test_accuracy")
 
     def _usual_target(self) -> Target | None:
@@ -76,7 +92,8 @@ class Comparison:
 
     def _validation_score(self) -> str | None:
         """Nothing is ever chosen by a test score."""
-        choices = (f"val_{self.score.partition('_')[2]}", "val_accuracy", "val_loss")
+        choices = [f"val_{self.score.partition('_')[2]}", "val_accuracy", "val_loss"]
+        choices += ["client_accuracy_mean", "client_loss_mean"]
         begun = [run for run in self.runs if len(run.rounds)]
         shared = (c for c in choices if c in self.columns and all(c in r.rounds for r in begun))
         return next(shared, None)

@@ -13,10 +13,10 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from mpifed.report import style
 from mpifed.report.comparison import Comparison
-from mpifed.report.groups import Group
+from mpifed.report.groups import Group, bucketed
 from mpifed.report.panels import Line
 from mpifed.report.style import DARK, LOOKS, Picture, draw_line, spoken
-from mpifed.results.snapshot import Snapshot
+from mpifed.results.shown import ShownRun
 
 Draw = Callable[[Axes, Line], None]
 
@@ -53,7 +53,7 @@ class Averager:
 
     def draw(self, axes: Axes, runs: Sequence[Points], **look: Any) -> None:
         """A mean covers only the rounds that all its runs have, or the survivors would bend it."""
-        if not (runs := [own for own in runs if len(own.rounds)]):
+        if not has_any(runs):
             return
         self._counts.add(len(runs))
         shared = functools.reduce(np.intersect1d, (own.rounds for own in runs))
@@ -69,7 +69,7 @@ class Averager:
                 low = np.where((mean < spread) & (least >= 0), least, mean - spread)
                 draw_band(axes, x, low, mean + spread, look["color"])
                 self._has_mean_x |= bool(np.ptp(xs, axis=0).any())
-        for rounds, x, y in runs:
+        for rounds, x, y in (own for own in runs if len(own.rounds)):
             ends = [rounds <= shared[0], rounds >= shared[-1]] if len(shared) else [rounds >= 0]
             for end in (own for own in ends if own.sum() > 1 or not len(shared)):
                 thin = dict(look, linewidth=0.6, marker="." if end.sum() == 1 else "")
@@ -108,6 +108,8 @@ def curve_figure(shown: Comparison, y_label: str, draw: Draw) -> Figure | None:
     drawn: dict[str, dict[str, Any]] = {}
     for axes, (title, lines) in zip(grid, titles.items(), strict=False):
         axes.set_title(style.wrapped(title, max(72 // columns, 28)), fontsize=9)
+        if len(titles) > 1:
+            _write_remarks(axes, lines)
         for line in lines:
             before = len(axes.lines)
             draw(axes, line)
@@ -125,6 +127,20 @@ def curve_figure(shown: Comparison, y_label: str, draw: Draw) -> Figure | None:
     if len(shown.groups) > 1:
         legend_of_looks(figure, drawn)
     return figure
+
+
+def _write_remarks(axes: Axes, lines: Sequence[Line]) -> None:
+    by_remark = bucketed(
+        (line for line in lines if line.group.remark), lambda own: own.group.remark
+    )
+    texts = [
+        f"{'all' if len(own) == len(lines) else '; '.join(line.label for line in own)}: {remark}"
+        for remark, own in by_remark.items()
+    ]
+    if texts:
+        text = "\n".join(style.wrapped(own, 44, 4) for own in texts)
+        ground = {"facecolor": "white", "alpha": 0.7, "linewidth": 0, "pad": 1}
+        axes.text(0.98, 0.03, text, transform=axes.transAxes, ha="right", size=7, bbox=ground)
 
 
 def legend_of_looks(figure: Figure, looks: dict[str, dict[str, Any]]) -> None:
@@ -147,7 +163,7 @@ def set_x_axis(figure: Figure, shown: Comparison, may_be_log: bool = True) -> No
     scale_x(figure, shown.options.x, may_be_log and differ_widely(shown, shown.x_of))
 
 
-def differ_widely(shown: Comparison, x_of: Callable[[Snapshot], pd.Series]) -> bool:
+def differ_widely(shown: Comparison, x_of: Callable[[ShownRun], pd.Series]) -> bool:
     """Codecs and methods may cost a hundred times less than others, which takes a log scale."""
     runs = (run for line in shown.panels.lines for run in line.group.runs if run.is_finished)
     ends = [x.iloc[-1] for x in map(x_of, runs) if len(x)]
@@ -167,9 +183,9 @@ def scale_x(figure: Figure, of: str, is_log: bool) -> None:
 
 
 def series_of(
-    shown: Comparison, group: Group, y_of: Callable[[Snapshot], pd.Series]
+    shown: Comparison, group: Group, y_of: Callable[[ShownRun], pd.Series]
 ) -> list[Points]:
-    return [points(shown.x_of(run), y_of(run)) for run in group.runs]
+    return [points(shown.x_of(run), y_of(run)) for run in group.runs if len(run.rounds)]
 
 
 def pictures(shown: Comparison) -> Iterator[Picture]:
@@ -185,6 +201,7 @@ def pictures(shown: Comparison) -> Iterator[Picture]:
         "train_loss",
         shown.best_by,
         shown.score,
+        shown.clients_own,
         shown.target.column if shown.target else None,
     ]
     for column in dict.fromkeys(filter(None, asked)):
@@ -200,10 +217,10 @@ def picture(shown: Comparison, name: str, columns: list[str]) -> Iterator[Pictur
 
     def draw(axes: Axes, line: Line) -> None:
         for column in columns:
-            runs = series_of(shown, line.group, functools.partial(Snapshot.known, column=column))
+            runs = series_of(shown, line.group, functools.partial(ShownRun.known, column=column))
             averager.draw(axes, runs, **looks.get(column, line.look))
 
-    y_label = spoken(name if len(columns) > 1 else columns[0])
+    y_label = shown.spoken(name if len(columns) > 1 else columns[0])
     if not (figure := curve_figure(shown, y_label, draw)):
         return
     set_x_axis(figure, shown)

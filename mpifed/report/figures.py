@@ -1,6 +1,6 @@
 """The figures of a report, in their order."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
@@ -26,7 +26,7 @@ from mpifed.report.split import stored_split_figure
 from mpifed.report.style import Picture
 from mpifed.report.timing import Timing
 from mpifed.report.updates import distance_figure, histogram_figure
-from mpifed.results.snapshot import Snapshot
+from mpifed.results.shown import ShownRun
 
 _STUDIES = {"value": values.pictures, "vertical": vertical.pictures}
 _OF_A_RUN = {
@@ -44,7 +44,7 @@ class Section:
     """The figures that compare all runs, or with a `run`, those about it and its group."""
 
     title: str = ""
-    run: Snapshot | None = None
+    run: ShownRun | None = None
     pictures: list[Picture] = field(default_factory=list)
     findings: list[str] = field(default_factory=list)
     facts: dict[str, str] = field(default_factory=dict)
@@ -63,7 +63,9 @@ def sections(shown: Comparison) -> Iterator[Section]:
     first = Section()
     for module in (heatmap, curves, targets, tradeoffs, robustness):
         with first.despite_damage():
-            first.pictures += module.pictures(shown)
+            pictures = module.pictures(shown)
+            has_no_legend = len(shown.groups) == 1 and module is not targets
+            first.pictures += _remarked(pictures, shown.groups[0]) if has_no_legend else pictures
     yield first
     splits = set()
     for place, group in enumerate(detailed := shown.detailed, 1):
@@ -77,19 +79,27 @@ def sections(shown: Comparison) -> Iterator[Section]:
         yield section
 
 
-def _main_run(group: Group) -> Snapshot:
+def _remarked(pictures: Iterable[Picture], group: Group) -> Iterator[Picture]:
+    """A figure goes into a paper without its caption, so it must itself say what its mean lacks."""
+    for picture in pictures:
+        if group.remark:
+            picture.figure.axes[0].set_title(group.remark, loc="right", size=9)
+        yield picture
+
+
+def _main_run(group: Group) -> ShownRun:
     return max(group.runs, key=lambda run: (run.is_finished, len(run.rounds) > 0))
 
 
 def _of_group(shown: Comparison, group: Group) -> Section:
     run = _main_run(group)
     label = group.label if len(group.runs) == 1 else run.path.name
-    section = Section(group.label, run)
+    section = Section(group.remarked(group.label), run)
     with section.despite_damage():
         if of_study := _STUDIES.get(run.info["kind"]):
             section.pictures += of_study(run, label)
-        section.pictures += gains.pictures(shown, group)
-        section.pictures += incentives.pictures(group)
+        section.pictures += _remarked(gains.pictures(shown, group), group)
+        section.pictures += _remarked(incentives.pictures(group), group)
     with section.despite_damage():
         if run.ranks:
             timing = Timing(run)

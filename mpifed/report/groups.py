@@ -3,9 +3,9 @@
 import hashlib
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -21,7 +21,8 @@ from mpifed.report.labels import (
     text_of,
 )
 from mpifed.results import bare
-from mpifed.results.snapshot import Snapshot
+from mpifed.results.finding import Found
+from mpifed.results.shown import ShownRun
 
 _MOST_SPELLED_OUT = 3  # where more settings differ, a label leaves out those at their defaults
 
@@ -31,12 +32,13 @@ Key = TypeVar("Key", bound=Hashable)
 
 @dataclass(eq=False)
 class Group:
-    runs: list[Snapshot]
+    runs: list[ShownRun]
     facts: Facts  # the settings that set it apart
-    planned: int  # its runs, and the cells of its sweep that have not begun
+    absent: list[str]  # the statuses of the cells of its sweep that have no run
     mark: str = ""  # what else sets it apart, where the settings do not
     keys: list[str] = field(default_factory=list)  # of the facts of all groups
     is_of_a_sweep: bool = False  # and so told by its axes alone
+    says_simulated: bool = False  # wherever it is named, and not only beside an ε that it spent
 
     @property
     def label(self) -> str:
@@ -53,6 +55,39 @@ class Group:
             words = describe(changed, self.keys) or "defaults"
         return ", ".join(filter(None, [words, self.mark]))
 
+    def remarked(self, label: str) -> str:
+        return f"{label} ({remark})" if (remark := self.remark) else label
+
+    @property
+    def remark(self) -> str:
+        """What a reader of its mean must know, such as "2 of 3 finished, 1 failed"."""
+        part = f"{self.finished} of {self.planned} finished" * (not self.is_complete)
+        if self.planned == 1 and part:
+            part = "unfinished" * (not self.failed)
+        return ", ".join(filter(None, [part, *self.mishaps, "simulated ε" * self.says_simulated]))
+
+    @property
+    def mishaps(self) -> list[str]:
+        """Such as "1 failed" and "2 ruined"."""
+        counts = {"failed": self.failed, "ruined": self.ruined}
+        return [f"{n} " * (self.planned > 1) + kind for kind, n in counts.items() if n]
+
+    @property
+    def planned(self) -> int:
+        return len(self.runs) + len(self.absent)
+
+    @property
+    def failed(self) -> int:
+        return [*self.absent, *(run.info["status"] for run in self.runs)].count("failed")
+
+    @property
+    def ruined(self) -> int:
+        return sum(run.is_ruined for run in self.runs)
+
+    @property
+    def is_simulated(self) -> bool:
+        return any(run.is_simulated for run in self.runs)
+
     @property
     def finished(self) -> int:
         return sum(run.is_finished for run in self.runs)
@@ -62,34 +97,38 @@ class Group:
         return self.finished == self.planned
 
     def score(self, column: str) -> tuple[float, float]:
-        """Mean and deviation over the finished runs, or over the others while there is none.
+        """Mean and deviation over the finished runs, or while there is none, those under way.
 
-        A finished run with no number makes both nan: it must not drop out of the mean unseen.
+        A run with no number makes both nan: it must not drop out of the mean unseen.
         """
-        runs = [run for run in self.runs if run.is_finished] or self.runs
-        values = [run.final[column] for run in runs if column in run.final]
+        runs = [run for run in self.runs if run.is_finished] or [
+            run for run in self.runs if run.info["status"] != "failed" and column in run.final
+        ]
+        values = [run.final.get(column, math.nan) for run in runs]
         if not values or not np.isfinite(values).all():
-            return math.nan, math.nan
+            return sum(values or [math.nan]), math.nan
         return float(np.mean(values)), float(np.std(values, ddof=1)) if values[1:] else math.nan
 
 
-def make_groups(runs: Sequence[Snapshot], sweep: Mapping[str, Any] | None = None) -> list[Group]:
-    axes = sweep["axes"] if sweep else None
-    facts = dict(zip(runs, differences(runs, axes), strict=True))
+def make_groups(found: Found) -> list[Group]:
+    runs, sweep = found.runs, found.sweep
+    facts = dict(zip(runs, differences(runs, sweep["axes"] if sweep else None), strict=True))
     alike = bucketed(runs, lambda run: (*facts[run].items(), _hidden(run)))
-    planned = Counter(_combination(cell["values"]) for cell in (sweep["cells"] if sweep else ()))
     keys = list(dict.fromkeys(key for own in facts.values() for key in own))
     groups = [
         Group(
             seeds,
             facts[seeds[0]],
-            planned[_combination(seeds[0].cell)] or len(seeds),
+            [status for run in seeds for status in found.absent.get(run, ())],
             keys=keys,
             is_of_a_sweep=bool(sweep),
         )
         for own in alike.values()
         for seeds in _without_repeats(own)
     ]
+    has_secure = any(map(_is_secure, runs))
+    for group in groups:
+        group.says_simulated = group.is_simulated and (has_secure or "epsilon" in str(group.facts))
     for rivals in bucketed(groups, lambda group: group.label_without(())).values():
         if len(rivals) > 1:
             _tell_apart(rivals)
@@ -131,48 +170,48 @@ def bucketed(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, lis
     return dict(buckets)
 
 
-def _combination(values: Mapping[str, Any]) -> str:
-    return repr(sorted((key, repr(value)) for key, value in values.items() if key not in SEEDS))
+def _is_secure(run: ShownRun) -> bool:
+    return bool(run.info.get("privacy")) and not run.is_simulated
 
 
-def _hidden(run: Snapshot) -> str:
+def _hidden(run: ShownRun) -> str:
     """What makes another experiment and is no setting. Bare logs have only their names."""
     return _name(run) if run.info["kind"] == bare.KIND else _code(run)
 
 
-def _name(run: Snapshot) -> str:
+def _name(run: ShownRun) -> str:
     return str(run.settings.get("name", run.path.name))
 
 
-def _code(run: Snapshot) -> str:
+def _code(run: ShownRun) -> str:
     fingerprints = repr(sorted(run.info.get("code", {}).values()))
     return f"code {hashlib.sha256(fingerprints.encode()).hexdigest()[:6]}"
 
 
-def _ranks(run: Snapshot) -> str:
+def _ranks(run: ShownRun) -> str:
     return count_of(run.rank_count, "rank")
 
 
-def _seeds(run: Snapshot) -> str:
+def _seeds(run: ShownRun) -> str:
     seed, data_seed = (run.settings.get(key) for key in SEEDS)
     return repr((seed, seed if data_seed is None else data_seed))
 
 
-def _traits(runs: Sequence[Snapshot]) -> list[Callable[[Snapshot], str]]:
+def _traits(runs: Sequence[ShownRun]) -> list[Callable[[ShownRun], str]]:
     """Ways to tell runs of one experiment apart, the most telling first."""
     keys = dict.fromkeys(key for run in runs for key in settings_of(run))
 
-    def of_setting(key: str) -> Callable[[Snapshot], str]:
+    def of_setting(key: str) -> Callable[[ShownRun], str]:
         return lambda run: f"{key}={text_of(settings_of(run).get(key))}"
 
     others = [of_setting(key) for key in keys if key not in (*SEEDS, "results", "resume", "name")]
     return [_name, _ranks, _code, *others, lambda run: f"{_name(run)}, {_ranks(run)}"]
 
 
-def _without_repeats(runs: list[Snapshot]) -> list[list[Snapshot]]:
+def _without_repeats(runs: list[ShownRun]) -> list[list[ShownRun]]:
     """A seed that was run twice is no second sample, so each series of seeds is a group."""
 
-    def has_repeats(series: Iterable[Snapshot]) -> bool:
+    def has_repeats(series: Iterable[ShownRun]) -> bool:
         return max(Counter(map(_seeds, series)).values()) > 1
 
     if not has_repeats(runs):
@@ -180,6 +219,9 @@ def _without_repeats(runs: list[Snapshot]) -> list[list[Snapshot]]:
     splits = (list(bucketed(runs, trait).values()) for trait in _traits(runs))
     if clean := [split for split in splits if not any(map(has_repeats, split))]:
         return min(clean, key=len)
+    hashes = {run.info.get("weights_sha256") for run in runs}
+    if all(map(_is_secure, runs)) and len(hashes) == len(runs):  # each drew noise of its own
+        return [runs]
     by_seed = bucketed(runs, _seeds)
     return list(bucketed(runs, lambda run: by_seed[_seeds(run)].index(run)).values())
 

@@ -17,7 +17,7 @@ from mpifed.report import style, targets
 from mpifed.report.comparison import Comparison
 from mpifed.report.groups import Group, best_of, bucketed, shared_keys, values_of
 from mpifed.report.labels import short_key
-from mpifed.report.style import Picture, spoken
+from mpifed.report.style import Picture
 
 _MOST_MAPS = 6
 _MOST_WRITTEN = 12  # past so many columns, or twice as many rows, a cell has no room for text
@@ -78,7 +78,7 @@ def pictures(shown: Comparison) -> Iterator[Picture]:
     for measure in _measures(shown):
         scale = Normalize()  # one for all maps, so that their colours compare
         every = [measure.of(group)[0] for cells in drawn.values() for group in cells]
-        scale.autoscale([value for value in every if not math.isnan(value)] or [0])
+        scale.autoscale([value for value in every if math.isfinite(value)] or [0])
         for place, (title, cells) in enumerate(drawn.items(), 1):
             if figure := _figure(cells, keys, measure, scale, title):
                 caption = f"The {measure.label} by {keys[0]} and {keys[1]}"
@@ -92,7 +92,7 @@ def _measures(shown: Comparison) -> Iterator[_Measure]:
     def of_score(name: str, column: str) -> _Measure:
         return _Measure(
             name,
-            f"final {spoken(column)}",
+            f"final {shown.spoken(column)}",
             merit(column, 1) > 0,
             "the mean ± one standard deviation of its finished seeds",
             lambda group: (group.score(column)[0], _score_text(*group.score(column))),
@@ -128,6 +128,7 @@ def _remarks(shown: Comparison, cells: Mapping[Group, str], measure: _Measure) -
             group.runs[0].settings.get("stop_at") for group in cells
         ),
         "* Not all of its runs have finished.": not all(group.is_complete for group in cells),
+        "Runs that an attack ruined count.": any(group.ruined for group in cells),
     }
     return "".join(f" {remark}" for remark, applies in remarks.items() if applies)
 
@@ -148,12 +149,15 @@ def _figure(
         means[place], text = measure.of(group)
         first, *rest = text.split("\n")
         chosen = [style.short(part, 18) for part in cells[group].split(", ") if part]
-        texts[place] = "\n".join([first + "*" * (not group.is_complete), *rest, *chosen])
+        first += "*" * (not group.is_complete)
+        texts[place] = "\n".join([first, *rest, *_marks(group), *chosen])
+    means[np.isinf(means)] = np.nan
     if np.isnan(means).all():
         return None
     is_written = len(columns) <= _MOST_WRITTEN and len(rows) <= 2 * _MOST_WRITTEN
-    height = (0.46 + 0.16 * tuned) * len(rows) if is_written else 5
-    width = 3 + (0.95 if tuned else 0.62) * len(columns) if is_written else 8
+    lines = tuned + max(len(_marks(group)) for group in cells)
+    height = (0.46 + 0.16 * lines) * len(rows) if is_written else 5
+    width = 3 + (0.95 if lines else 0.62) * len(columns) if is_written else 8
     figure = style.sheet(max(1.5 + height, 2.8), max(width, style.WIDTH))
     axes = figure.add_subplot(ylabel=style.short(keys[0], 40), xlabel=style.short(keys[1], 40))
     colours = colormaps["viridis" if measure.is_more_better else "viridis_r"]
@@ -167,7 +171,33 @@ def _figure(
         red, green, blue, opacity = colours(scale(means[row, column]))
         ink = "white" if opacity and 0.3 * red + 0.6 * green + 0.1 * blue < 0.5 else "black"
         axes.text(column + 0.5, row + 0.5, text, color=ink, ha="center", va="center", fontsize=8)
+    _explain_marks(figure, axes, places, is_written)
     return figure
+
+
+def _marks(group: Group) -> list[str]:
+    """The lines under a cell's number that say what it is the mean of."""
+    marks = {
+        f"{group.finished} of {group.planned}": not group.is_complete and group.planned > 1,
+        f"{group.ruined} " * (group.planned > 1) + "ruined": group.ruined,
+        "simulated ε": group.says_simulated,
+    }
+    return [mark for mark, applies in marks.items() if applies]
+
+
+def _explain_marks(
+    figure: Figure, axes: Axes, places: Mapping[Group, tuple[int, int]], is_written: bool
+) -> None:
+    """A cell with no room for text gets symbols."""
+    symbols = {"* not all runs finished": [g for g in places if not g.is_complete]}
+    if not is_written:
+        symbols["× ruined by an attack"] = [group for group in places if group.ruined]
+        symbols["~ simulated ε"] = [group for group in places if group.says_simulated]
+        for group, (row, column) in places.items():
+            if text := "".join(key[0] for key, marked in symbols.items() if group in marked):
+                axes.text(column + 0.5, row + 0.5, text, color="red", ha="center", va="center")
+    if used := [key for key, marked in symbols.items() if marked]:
+        figure.supxlabel("    ".join(used), x=0.01, ha="left", fontsize=8)
 
 
 def _score_text(mean: float, spread: float) -> str:

@@ -14,7 +14,8 @@ _MOST_BARS = 40
 
 
 def pictures(group: Group) -> Iterator[Picture]:
-    settled = [run for run in group.runs if "b_fed" in run.devices]
+    runs = [run for run in group.runs if run.is_finished] or group.runs
+    settled = [run for run in runs if "b_fed" in run.devices]
     if not settled or (devices := pd.concat(run.devices for run in settled))["b_fed"].isna().all():
         return
     seeds = f" A bar is the mean ± one standard deviation of {len(settled)} seeds."

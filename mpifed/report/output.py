@@ -1,4 +1,4 @@
-"""The folder of a report. It loses the figures of an earlier call, and never a user's file."""
+"""The folder of a report. It loses only the figures of an earlier report on the same folders."""
 
 import hashlib
 import io
@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from mpifed.report import destination
 from mpifed.report.fonts import Fonts
 from mpifed.report.style import Picture, frame_of
 from mpifed.results.files import replacing, write_text
@@ -19,7 +20,14 @@ _UNDATED: dict[str, Any] = {"pdf": {"CreationDate": None}, "svg": {"Date": None}
 
 
 class Output:
-    def __init__(self, folder: Path, formats: Sequence[str], warn: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        paths: Sequence[Path],
+        formats: Sequence[str],
+        warn: Callable[[str], None],
+    ) -> None:
+        """`paths` are the folders that the report shows."""
         folder.mkdir(parents=True, exist_ok=True)
         self._folder, self._formats, self._warn = folder, formats, warn
         self._earlier: dict[str, str] = {}
@@ -28,6 +36,9 @@ class Output:
         self._fonts = Fonts(warn)
         with suppress(OSError, ValueError, TypeError):
             self._earlier = dict(json.loads((folder / PLOT_LIST).read_bytes()))
+        if not destination.is_about(folder, paths):
+            self._keep_earlier_report()
+            destination.record_subject(folder, paths)
 
     def save(self, picture: Picture) -> tuple[str, bytes]:
         """Gives the name of the picture's files, and its PNG."""
@@ -61,6 +72,15 @@ class Output:
             if self._is_ours(path):
                 path.unlink()
         self._list(self._written)
+
+    def _keep_earlier_report(self) -> None:
+        listed = (own for own in self._folder.iterdir() if own.name in self._earlier)
+        if files := [own for own in listed if own.is_file() and self._is_ours(own)]:
+            spares = (self._folder / f".earlier-{number}" for number in itertools.count(1))
+            (spare := next(own for own in spares if not own.exists())).mkdir()
+            for file in files:
+                file.rename(spare / file.name)
+            self._warn(f"the report that was here may show other runs, so it is kept in {spare}.")
 
     def _is_ours(self, path: Path) -> bool:
         """A figure that was edited since has become the user's."""

@@ -8,7 +8,7 @@ from typing import Any
 import jinja2
 
 from mpifed.core.errors import InputError
-from mpifed.report import figures, heatmap, table
+from mpifed.report import destination, figures, heatmap, table
 from mpifed.report.comparison import Comparison
 from mpifed.report.labels import count_of, settings_of, text_of
 from mpifed.report.options import Options
@@ -18,14 +18,15 @@ from mpifed.results.finding import find_runs
 
 
 def write_report(
-    paths: Sequence[Path], out: Path, options: Options, warn: Callable[[str], None]
+    paths: Sequence[Path], out: Path | None, options: Options, warn: Callable[[str], None]
 ) -> Path:
     """Write the figures, the table and the page that holds them all, and return the page."""
     shown = Comparison(find_runs(paths), options)
     heatmap.chosen_keys(shown)  # a bad --heatmap must leave the last report alone
     damage = [str(own.error) for own in shown.found.unfinished if own.status == "unreadable"]
+    out = out or destination.default_folder(paths)
     try:
-        output, sections = Output(out, options.formats, warn), []
+        output, sections = Output(out, paths, options.formats, warn), []
         with styled():
             for section in figures.sections(shown):
                 images = [_image(own.caption, *output.save(own)) for own in section.pictures]
@@ -70,6 +71,13 @@ def _notes(shown: Comparison) -> Iterator[str]:
         yield "No run has begun yet."
     if runs > groups:
         yield f"{count_of(runs, 'run')} in {count_of(groups, 'group')} of seeds."
+    if any(run.is_simulated for run in shown.runs):
+        yield "A simulated ε guarantees nothing: with secure_rng=false, the seed gives the noise."
+    if any(run.is_personal for run in shown.runs):
+        yield (
+            "Where layers stay private, no client holds the global model, so there are only the"
+            " clients' own scores: on their --holdout rows, or else while they trained."
+        )
     if left_out := shown.panels.left_out:
         yield f"{left_out} The table has them all. For other curves, plot just their folders."
     if (detailed := len(shown.detailed)) < runs:

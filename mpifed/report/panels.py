@@ -48,8 +48,10 @@ def arrange(
         left_out = f"Of {total:,} groups, {len(groups)} are drawn: {how}."
     labels = {group: group.label_without([*keys, *tuned]) or group.label for group in groups}
     looks = dict(zip(dict.fromkeys(labels.values()), LOOKS, strict=False))
+    # Several panels share a legend, so there each one carries the remarks on its own lines.
+    texts = {group: label if keys else group.remarked(label) for group, label in labels.items()}
     by_title = {
-        title: [Line(group, labels[group], looks[labels[group]]) for group in own]
+        title: [Line(group, texts[group], looks[labels[group]]) for group in own]
         for title, own in bucketed(groups, lambda group: _title(group, keys)).items()
     }
     return Panels(by_title, left_out)

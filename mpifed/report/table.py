@@ -27,9 +27,7 @@ def for_page(shown: Comparison) -> dict[str, Any]:
     for group in shown.groups:
         lengths = sorted({len(run.rounds) for run in group.runs})
         cells = [
-            str(group.planned)
-            if group.is_complete
-            else f"{group.finished} of {group.planned} done",
+            _runs_text(group),
             f"{lengths[0]:,}" + f"–{lengths[-1]:,}" * (len(lengths) > 1),
             *(_score_text(group, column) for column in scores),
             "" if math.isnan(pace := _pace(group)) else amount(pace, "time"),
@@ -43,12 +41,16 @@ def for_page(shown: Comparison) -> dict[str, Any]:
 
 def as_csv(shown: Comparison) -> str:
     scores, keys = _scores(shown), shown.groups[0].keys if shown.groups else []
-    header = ["label", *keys, "cells", "runs"]
+    header = ["label", *keys, "cells", "runs", "complete", "failed", "ruined"]
+    header += ["simulated"] * (has_simulated := any(group.is_simulated for group in shown.groups))
     header += [*(f"{column}_{figure}" for column in scores for figure in ("mean", "std")), _PACE]
     header += ["reached", f"{shown.options.x}_to_target_mean"] if shown.target else []
     rows: list[list[Any]] = [header]
     for group in shown.groups:
         row: list[Any] = [group.label, *map(group.facts.get, keys), group.planned, group.finished]
+        row += [group.is_complete, group.failed, group.ruined] + [
+            group.is_simulated
+        ] * has_simulated
         row += [*(figure for column in scores for figure in group.score(column)), _pace(group)]
         if shown.target:
             row += [len(targets.costs(shown, group)[0]), targets.mean_cost(shown, group)]
@@ -58,8 +60,13 @@ def as_csv(shown: Comparison) -> str:
 
 def _scores(shown: Comparison) -> list[str]:
     usual = (column for column in shown.columns if column.startswith(_ALWAYS_SHOWN))
-    wanted = [shown.score, *usual, shown.best_by]
+    wanted = [shown.score, shown.clients_own, *usual, shown.best_by]
     return [column for column in dict.fromkeys(wanted) if column and column in shown.columns]
+
+
+def _runs_text(group: Group) -> str:
+    done = str(group.planned) if group.is_complete else f"{group.finished} of {group.planned} done"
+    return ", ".join([done, *group.mishaps])
 
 
 def _score_text(group: Group, column: str) -> str:
@@ -67,7 +74,13 @@ def _score_text(group: Group, column: str) -> str:
     if math.isnan(mean):
         return "no number" if any(len(run.known(column)) for run in group.runs) else ""
     digits = ".4f" if abs(mean) < 1000 else ".4g"
-    return f"{mean:{digits}}" + ("" if math.isnan(spread) else f" ± {spread:{digits}}")
+    part = f" ({group.finished} of {group.planned})" if group.finished else " (so far)"
+    return (
+        f"{mean:{digits}}"
+        + ("" if math.isnan(spread) else f" ± {spread:{digits}}")
+        + " (simulated)" * (column == "epsilon" and group.is_simulated)
+        + part * (not group.is_complete)
+    )
 
 
 def _pace(group: Group) -> float:

@@ -10,7 +10,7 @@ from mpifed.core.scores import merit
 from mpifed.report import curves, style
 from mpifed.report.comparison import Comparison
 from mpifed.report.groups import Group
-from mpifed.report.style import ALERT, COLOURS, Picture, spoken
+from mpifed.report.style import ALERT, COLOURS, Picture
 
 _MOST_ROWS = 30
 
@@ -46,7 +46,7 @@ def summary(shown: Comparison, group: Group) -> str:
 
 def title(shown: Comparison) -> str:
     assert shown.target
-    return f"{shown.options.x} to {spoken(shown.target.column)} {shown.target.value:g}"
+    return f"{shown.options.x} to {shown.spoken(shown.target.column)} {shown.target.value:g}"
 
 
 def pictures(shown: Comparison) -> Iterator[Picture]:
@@ -58,7 +58,7 @@ def pictures(shown: Comparison) -> Iterator[Picture]:
     by_group = {group: own for group in groups if any(own := costs(shown, group))}
     if not by_group:
         return
-    labels = [style.wrapped(group.label, 46) for group in by_group]
+    labels = [style.wrapped(group.remarked(group.label), 46, 4) for group in by_group]
     each = 0.12 + 0.14 * max(label.count("\n") + 1 for label in labels)
     figure = style.sheet(1.1 + each * len(labels))
     axes = figure.add_subplot()

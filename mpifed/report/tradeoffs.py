@@ -1,5 +1,6 @@
 """What a score costs: in privacy, and in bytes sent."""
 
+import math
 from collections.abc import Callable, Iterator
 
 import pandas as pd
@@ -9,7 +10,7 @@ from matplotlib.figure import Figure
 from mpifed.report import curves
 from mpifed.report.comparison import Comparison
 from mpifed.report.panels import Line
-from mpifed.report.style import Picture, spoken
+from mpifed.report.style import Picture
 from mpifed.results.snapshot import Snapshot
 
 
@@ -24,7 +25,7 @@ def pictures(shown: Comparison) -> Iterator[Picture]:
         if figure := _against(shown, averager, _uploaded):
             curves.label_x(figure, "bytes sent by all clients")
             curves.scale_x(figure, "bytes", curves.differ_widely(shown, _uploaded))
-            caption = f"The {spoken(shown.score)}, by the bytes that the clients sent for it."
+            caption = f"The {shown.spoken(shown.score)}, by the bytes that the clients sent for it."
             yield Picture("against-bytes", caption + curves.remarks(shown, averager), figure)
 
 
@@ -35,9 +36,10 @@ def _uploaded(run: Snapshot) -> pd.Series:
 def _privacy(shown: Comparison, terms: list[str]) -> Iterator[Picture]:
     averager, terms = curves.Averager(), list(dict.fromkeys(terms))
     if figure := _against(shown, averager, lambda run: run.known("epsilon"), is_level_if_free=True):
-        curves.label_x(figure, "ε spent" + f" ({terms[0]})" * (len(terms) == 1))
+        spent = shown.spoken("epsilon").replace("epsilon", "ε spent")
+        curves.label_x(figure, spent + f" ({terms[0]})" * (len(terms) == 1))
         figure.axes[0].set_xlim(left=0)
-        caption = f"The {spoken(shown.score)}, by the privacy spent on it ({'; '.join(terms)})."
+        caption = f"The {shown.spoken(shown.score)}, by the {spent} on it ({'; '.join(terms)})."
         if any(not len(line.group.runs[0].known("epsilon")) for line in shown.panels.lines):
             caption += " A level line is the final score of a run that is not private."
         yield Picture("against-epsilon", caption + curves.remarks(shown, averager), figure)
@@ -50,10 +52,11 @@ def _against(
     is_level_if_free: bool = False,
 ) -> Figure | None:
     def draw(axes: Axes, line: Line) -> None:
-        runs = [curves.points(cost(run), run.known(shown.score)) for run in line.group.runs]
+        begun = (run for run in line.group.runs if len(run.rounds))
+        runs = [curves.points(cost(run), run.known(shown.score)) for run in begun]
         averager.draw(axes, runs, **line.look)
         final, _ = line.group.score(shown.score)
-        if is_level_if_free and not curves.has_any(runs) and pd.notna(final):
+        if is_level_if_free and not curves.has_any(runs) and math.isfinite(final):
             axes.axhline(final, color=line.look["color"], linestyle=line.look["linestyle"], lw=1)
 
-    return curves.curve_figure(shown, spoken(shown.score), draw)
+    return curves.curve_figure(shown, shown.spoken(shown.score), draw)

@@ -12,7 +12,7 @@ from mpifed.core.errors import InputError
 from mpifed.core.text import decode
 from mpifed.results import folder as names
 from mpifed.results import logs
-from mpifed.results.snapshot import Snapshot
+from mpifed.results.shown import ShownRun
 
 KIND = "logs"
 
@@ -37,7 +37,7 @@ def is_bare(path: Path) -> bool:
     return any(re.match(r"r\d+-(fed|local|update)-", log.name) for log in path.glob("r*.log"))
 
 
-class BareRun(Snapshot):
+class BareRun(ShownRun):
     """The logs have a line for each step or each epoch. They are made into a run's tables."""
 
     def __init__(self, path: Path) -> None:
@@ -45,6 +45,8 @@ class BareRun(Snapshot):
         self._is_by_round = any(path.glob("r*-fed-wait-time.log"))
         self.unit = "round" if self._is_by_round else "epoch"
         super().__init__(path)
+        if self.is_personal:
+            self._tables[names.ROUNDS] = self.rounds.drop(columns="test_accuracy", errors="ignore")
 
     @property
     def line_unit(self) -> str:
@@ -64,11 +66,19 @@ class BareRun(Snapshot):
         count = max(int(size[1]) if size else 0, self.ranks[-1] + 1)
         devices = self.devices
         is_whole = "b_fed" in devices and devices["b_fed"].notna().any()
+        status = "finished" if is_whole else "unfinished" if len(devices) else "unknown"
+        # In a log by round, nan only says that the rank had no client.
+        last_losses = self.logs("fed-train-loss")[:, -1:]
+        has_diverged = (
+            not self._is_by_round and last_losses.size and not np.isfinite(last_losses).any()
+        )
         return {
             "kind": KIND,
-            "status": "finished" if is_whole else "unfinished" if len(devices) else "unknown",
+            "status": "failed" if has_diverged else status,
+            "error": "the last loss is not finite." if has_diverged else None,
             "rounds_done": len(self.rounds),
             "settings": settings,
+            "personal": str(settings.get("algorithm")).partition(":")[0] in ("fedper", "fedbn"),
             "data": {"notes": notes},
             "ranks": [{"rank": rank} for rank in range(count)],
         }

@@ -2,16 +2,18 @@
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from mpifed.core.errors import InputError
+from mpifed.core.settings import SEEDS
 from mpifed.results import folder as names
 from mpifed.results import sweep
 from mpifed.results.bare import BareRun, is_bare
-from mpifed.results.snapshot import Snapshot
+from mpifed.results.shown import ShownRun
 
 PLOT_LIST = ".mpifed-plot.json"  # in the folder of a report: the hash of each of its files
 
@@ -27,17 +29,23 @@ class Unfinished:
 
 @dataclass
 class Found:
-    runs: list[Snapshot] = field(default_factory=list)
+    runs: list[ShownRun] = field(default_factory=list)
     unfinished: list[Unfinished] = field(default_factory=list)  # also what could not be read
     sweep: dict[str, Any] | None = None  # its sweep.json, if one sweep is all that there is
+    # The statuses of a sweep's cells that have no run to show, under another of their seeds.
+    absent: dict[ShownRun, list[str]] = field(default_factory=dict)
+
+
+def without_reports(paths: Iterable[Path]) -> list[Path]:
+    """`results/*` also names the folders that earlier reports went to."""
+    paths = list(paths)
+    return [own for own in paths if _holds_more_than_a_report(own)] or paths
 
 
 def find_runs(paths: Iterable[Path]) -> Found:
     """A damaged run is an error only where it was asked for by name."""
     folders: dict[Path, tuple[Path, bool]] = {}
-    paths = list(paths)
-    # `results/*` also names the folder that an earlier report went to.
-    for path in [own for own in paths if _holds_more_than_a_report(own)] or paths:
+    for path in without_reports(paths):
         if not os.path.isdir(path):
             problem = "is a file" if os.path.exists(path) else "does not exist"
             raise InputError(f"{path} {problem}. Give the folder of a run or a sweep.")
@@ -50,16 +58,14 @@ def find_runs(paths: Iterable[Path]) -> Found:
 
     found, indexes = Found(), list[dict[str, Any]]()
     if picked := _picked_cells(list(folders)):
-        for folder, cell in zip(folders, picked["cells"], strict=True):
-            _add_cell(found, folder, cell)
+        _add_cells(found, next(iter(folders)).parent, picked["cells"])
         found.sweep = picked
         return found
     for real, (folder, is_named) in folders.items():
         try:
             if sweep.is_sweep(folder):
                 indexes.append(sweep.read_index(folder))
-                for cell in indexes[-1]["cells"]:
-                    _add_cell(found, folder / cell["folder"], cell)
+                _add_cells(found, folder, indexes[-1]["cells"])
             elif not _is_listed(real, folders):
                 _add(found, _open(folder))
         except InputError as error:
@@ -109,29 +115,40 @@ def _is_listed(folder: Path, given: Mapping[Path, object]) -> bool:
     return any(cell["folder"] == folder.name for cell in sweep.read_index(folder.parent)["cells"])
 
 
-def _open(folder: Path, cell: Mapping[str, Any] | None = None) -> Snapshot:
+def _open(folder: Path, cell: Mapping[str, Any] | None = None) -> ShownRun:
     folder = Path(os.path.abspath(folder))  # so that "." has a name
-    run = Snapshot(folder, cell) if (folder / names.MANIFEST).exists() else BareRun(folder)
+    run = ShownRun(folder, cell) if (folder / names.MANIFEST).exists() else BareRun(folder)
     _ = run.rounds  # damage shows here, where the run can still be left out
     return run
 
 
-def _add(found: Found, run: Snapshot) -> None:
+def _add(found: Found, run: ShownRun) -> None:
     found.runs.append(run)
     if not run.is_finished:
         found.unfinished.append(Unfinished(run.path, run.info["status"], run.info.get("error")))
 
 
-def _add_cell(found: Found, folder: Path, cell: Mapping[str, Any]) -> None:
-    status, error = sweep.status_of(folder)
-    if not (folder / names.MANIFEST).exists():
-        found.unfinished.append(Unfinished(folder, status, error))
-        return
-    try:
-        run = _open(folder, cell)
-    except InputError as damage:
-        found.unfinished.append(Unfinished(folder, "unreadable", str(damage)))
-        return
-    if status == "failed":
-        run.info.update(status=status, error=error)
-    _add(found, run)
+def _add_cells(found: Found, folder: Path, cells: Iterable[Mapping[str, Any]]) -> None:
+    by_combination = defaultdict(list)
+    for cell in cells:
+        values = repr(sorted((k, repr(v)) for k, v in cell["values"].items() if k not in SEEDS))
+        by_combination[values].append(_add_cell(found, folder / cell["folder"], cell))
+    for seeds in by_combination.values():
+        if first := next((own for own in seeds if isinstance(own, ShownRun)), None):
+            found.absent[first] = [own for own in seeds if isinstance(own, str)]
+
+
+def _add_cell(found: Found, folder: Path, cell: Mapping[str, Any]) -> ShownRun | str:
+    """Gives the cell's run, or its status if it has none."""
+    status, error, _ = sweep.status_of(folder, cell["rounds"])
+    if (folder / names.MANIFEST).exists():
+        try:
+            run = _open(folder, cell)
+        except InputError as damage:
+            status, error = "unreadable", str(damage)
+        else:
+            run.info.update(status=status, error=error)
+            _add(found, run)
+            return run
+    found.unfinished.append(Unfinished(folder, status, error))
+    return status

@@ -9,7 +9,9 @@ from mpifed.core.errors import InputError
 from mpifed.results import folder as names
 from mpifed.results import sweep_scores
 from mpifed.results.files import write_text
+from mpifed.results.outcome import Outcome, outcome_of
 from mpifed.results.reader import StoredRun
+from mpifed.results.sweep_scores import MARKS
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -39,15 +41,17 @@ def read_index(folder: Path) -> dict[str, Any]:
     return names.read_json(path, FORMAT, _REQUIRED)
 
 
-def status_of(cell: Path) -> tuple[str, str | None]:
-    """A run's status and error, where "waiting" is the status of a cell that has not begun."""
+def status_of(cell: Path, rounds: int) -> Outcome:
+    """The outcome of a cell of so many rounds. It is "waiting" until it begins, or goes on."""
+    outcome = Outcome("waiting")
     try:
-        manifest = names.read_manifest(cell) if (cell / names.MANIFEST).exists() else None
+        if (cell / names.MANIFEST).exists():
+            outcome = outcome_of(cell, names.read_manifest(cell), rounds)
     except InputError as error:
-        return "failed", str(error)
-    if (cell / CELL_ERROR).exists() and not (manifest and manifest["status"] == "finished"):
-        return "failed", (cell / CELL_ERROR).read_text("utf-8", "replace").partition("\n")[0]
-    return (manifest["status"], manifest["error"]) if manifest else ("waiting", None)
+        return Outcome("failed", str(error))
+    if (cell / CELL_ERROR).exists() and outcome.status != "finished":
+        return Outcome("failed", (cell / CELL_ERROR).read_text("utf-8", "replace").split("\n")[0])
+    return outcome
 
 
 class StoredSweep:
@@ -76,17 +80,22 @@ class StoredSweep:
         """A row for each cell: its values, folder and status, and its scores once finished."""
         import pandas as pd
 
+        from mpifed.results.shown import ShownRun
+
         info, rows = self.info, []
         for cell in info["cells"]:
-            status, error = status_of(folder := self.path / cell["folder"])
+            status, error, is_ruined = status_of(
+                folder := self.path / cell["folder"], cell["rounds"]
+            )
+            row = {"folder": cell["folder"], "status": status, "error": error, "ruined": is_ruined}
             is_done = status == "finished"
-            scores = sweep_scores.of_run(StoredRun(folder), cell["rounds"]) if is_done else {}
-            rows.append({"folder": cell["folder"], "status": status, "error": error, **scores})
+            rows.append(row | (sweep_scores.of_run(ShownRun(folder, cell)) if is_done else {}))
         # As objects, so that a whole number stays one beside the gaps that other cases leave.
         values = [cell["values"] for cell in info["cells"]]
         axes = pd.DataFrame([[own.get(a) for a in info["axes"]] for own in values], dtype=object)
         axes = axes.set_axis(info["axes"], axis="columns")
         table = pd.DataFrame(rows)
+        table = table.assign(**{mark: table[mark].notna() for mark in MARKS if mark in table})
         return axes.join(table.drop(columns=axes.columns, errors="ignore"))
 
     @property

@@ -5,37 +5,35 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from mpifed.core.scores import merit, reached
 from mpifed.core.settings import SEEDS, Target
-from mpifed.results.final import final_row
-from mpifed.results.reader import StoredRun
 
 if TYPE_CHECKING:
     import pandas as pd
 
+    from mpifed.results.shown import ShownRun
+
+MARKS = ("simulated", "personal")  # columns that a table has only where they are true of a row
+# What stands for the test scores of a method with private layers, the most telling first.
+OF_THE_CLIENTS = ("client_accuracy_mean", "client_loss_mean", "train_accuracy", "train_loss")
+
 _SCORE_STARTS = ("test_", "val_", "client_", "train_", "attack_success", "epsilon")
 _TOTALS = ("seconds", "bytes_down", "bytes_up")
-_NO_NUMBERS = ("folder", "status", "error", "weights_sha256")
+_NO_NUMBERS = ("folder", "status", "error", "ruined", "weights_sha256", *MARKS)
 
 
-def of_run(run: StoredRun, planned_rounds: int) -> dict[str, Any]:
-    """A finished cell's final scores and its totals.
-
-    Rounds that a user added with --resume do not count, as the other cells lack them.
-    """
-    info, rounds = run.info, run.rounds
-    if not len(rounds):
+def of_run(run: "ShownRun") -> dict[str, Any]:
+    """A finished cell's final scores and its totals."""
+    if not len(rounds := run.rounds):
         return {}
-    rounds = rounds[rounds["round"] <= planned_rounds]
-    last, row = rounds.iloc[-1], final_row(rounds, info["settings"]["keep_best"])
-    is_newest = info["rounds_done"] == last["round"]
-    facts = {
-        "weights_sha256": info["weights_sha256"] if is_newest else None,
-        "rounds_done": len(rounds),
-    }
-    facts |= {column: row[column] for column in rounds if column.startswith(_SCORE_STARTS)}
-    if target := info["settings"]["stop_at"]:
-        is_met = reached(Target.parse(target), last)
+    marks = zip(MARKS, (run.is_simulated, run.is_personal), strict=True)
+    facts: dict[str, Any] = {mark: True for mark, applies in marks if applies}
+    facts |= {"weights_sha256": run.info["weights_sha256"], "rounds_done": len(rounds)}
+    facts |= {column: run.final[column] for column in rounds if column.startswith(_SCORE_STARTS)}
+    if target := run.settings["stop_at"]:
+        is_met = reached(Target.parse(target), last := rounds.iloc[-1])
         facts["rounds_to_target"] = last["round"] if is_met else math.nan
     return facts | {column: rounds[column].sum() for column in _TOTALS}
 
@@ -51,9 +49,13 @@ def over_seeds(cells: "pd.DataFrame", index: Mapping[str, Any]) -> "pd.DataFrame
         groups[tuple(cell["values"].get(axis) for axis in axes)].append(place)
     rows = []
     for places in groups.values():
-        done = cells.iloc[places].query("status == 'finished'")[scores].astype(float)
-        row = {"cells": len(places), "runs": len(done)}
-        means, deviations = done.mean(skipna=False), done.std(skipna=False)
+        own = cells.iloc[places]
+        done = own.loc[own["status"] == "finished", scores].astype(float)
+        row = {"cells": len(places), "runs": len(done), "complete": len(done) == len(places)}
+        row |= {"failed": (own["status"] == "failed").sum(), "ruined": own["ruined"].sum()}
+        row |= {mark: own[mark].any() for mark in MARKS if mark in own}
+        with np.errstate(invalid="ignore", over="ignore"):  # a ruined run's loss may be infinite
+            means, deviations = done.mean(skipna=False), done.std(skipna=False)
         if "rounds_to_target" in scores:
             row["reached"] = done["rounds_to_target"].count()
             if row["reached"] < len(places):  # the quick seeds alone would flatter it
@@ -72,6 +74,6 @@ def _best_rows(summary: "pd.DataFrame", score: str | None, per: list[str]) -> li
     for place, row in enumerate(summary.to_dict("records") if score else ()):
         value = merit(str(score), row.get(f"{score}_mean", math.nan))
         group = tuple(row[axis] for axis in per)
-        if row["runs"] == row["cells"] and value > best.get(group, (-math.inf,))[0]:
+        if row["complete"] and value > best.get(group, (-math.inf,))[0]:
             best[group] = value, place
     return [place for _, place in best.values()]

@@ -2,6 +2,7 @@
 
 import csv
 import re
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -82,8 +83,33 @@ def test_stale_figures_go_and_the_users_files_stay(tmp_path):
     assert plot(run, "--format", "png,svg") == 0
     (out / "mine.svg").write_text("mine")
     (out / "loss.svg").write_text("edited")
-    assert plot(stored(tmp_path / "other"), "--format", "png", "--out", out) == 0
+    (run / "rounds.csv").write_text("round,test_accuracy\n1,0.5\n")
+    assert plot(run, "--format", "png") == 0
     assert {*files(out)} == {"accuracy.png", "mine.svg", "loss.svg", "report.html", "report.csv"}
+    assert not list(out.glob(".earlier*"))
+
+
+def test_each_set_of_folders_keeps_its_own_report(tmp_path, capsys):
+    a, b = stored(tmp_path / "old/a"), stored(tmp_path / "old/b", lr=1)
+    assert plot(a, "--format", "svg") == 0
+    first = files(a / "plots")
+    assert plot(a, b, "--format", "svg") == 0
+    assert files(a / "plots") == first
+
+    a = (tmp_path / "old").rename(tmp_path / "moved") / "a"
+    assert plot(a, a.with_name("b"), a / "plots", "--format", "svg") == 0
+    assert plot(a, "--format", "svg") == 0
+    printed = [Path(line).parent.name for line in capsys.readouterr().out.splitlines()]
+    assert printed == ["plots", "plots-2", "plots-2", "plots"]
+
+
+def test_a_report_on_other_runs_is_moved_out_of_the_way_whole(tmp_path, capsys):
+    flags = "--format", "svg", "--out", (out := tmp_path / "paper")
+    assert plot(stored(tmp_path / "a", columns={"test_loss": 1}), *flags) == 0
+    first = files(out)
+    assert plot(stored(tmp_path / "b"), *flags) == 0
+    assert files(out / ".earlier-1") == first and "loss.svg" not in files(out)
+    assert f"kept in {out}/.earlier-1" in capsys.readouterr().err
 
 
 def test_a_file_of_the_users_with_a_figures_name_is_set_aside(tmp_path, capsys):

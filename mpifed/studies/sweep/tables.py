@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from mpifed.core.settings import SEEDS
 from mpifed.results.files import csv_text, write_text
 from mpifed.results.sweep import StoredSweep
+from mpifed.results.sweep_scores import OF_THE_CLIENTS
 
 FILES = ("cells.csv", "summary.csv", "summary.md", "summary.tex")
 
@@ -48,17 +49,22 @@ def _digest(summary: list[dict[str, Any]], index: Mapping[str, Any]) -> Digest:
     known = [s for s in known if any(not math.isnan(row[f"{s}_mean"]) for row in summary)]
     tests = [s for s in known if s.startswith("test_")]
     wanted = [index["best_by"], *(s for s in tests if s != "test_loss" or len(tests) == 1)]
-    scores = [s for s in (*wanted, "attack_success", "epsilon") if s in known]
+    own = [s for s in OF_THE_CLIENTS if s in known][:1] if "personal" in summary[0] else []
+    scores = [s for s in dict.fromkeys([*own, *wanted, "attack_success", "epsilon"]) if s in known]
     scores += ["rounds_to_target"] * ("reached" in summary[0])
     rows = [
         [
             *("" if row[axis] is None else " ".join(str(row[axis]).split()) for axis in axes),
-            f"{row['runs']}" + f" of {row['cells']}" * (row["runs"] < row["cells"]),
+            _runs(row),
             *(_figure(row, score) for score in scores),
         ]
         for row in summary
     ]
     caption = "Mean ± standard deviation over the finished runs."
+    if any(row["ruined"] for row in summary):
+        caption += " Runs that an attack ruined count in it."
+    if "personal" in summary[0]:
+        caption += " A method with private layers has only its clients' own scores."
     # A mark on every row, each the only one of its kind, would say nothing.
     is_best = [row["best"] and len(index["best_per"]) < len(axes) for row in summary]
     if any(is_best):
@@ -70,6 +76,14 @@ def _digest(summary: list[dict[str, Any]], index: Mapping[str, Any]) -> Digest:
     return Digest(header, rows, is_best, len(axes), caption)
 
 
+def _runs(row: Mapping[str, Any]) -> str:
+    """Such as "2 of 3, 1 failed"."""
+    count = f"{row['runs']}" + f" of {row['cells']}" * (not row["complete"])
+    return ", ".join(
+        [count, *(f"{row[kind]} {kind}" for kind in ("failed", "ruined") if row[kind])]
+    )
+
+
 def _figure(row: Mapping[str, Any], score: str) -> str:
     mean, deviation = row[f"{score}_mean"], row[f"{score}_std"]
     if score == "rounds_to_target" and row["runs"] and row["reached"] < row["cells"]:
@@ -79,7 +93,12 @@ def _figure(row: Mapping[str, Any], score: str) -> str:
     size = math.floor(math.log10(abs(mean))) if 0 < abs(mean) < math.inf else 0
     form = ".1f" if score == "rounds_to_target" else f".{max(0, 3 - size) if size > 0 else 4}f"
     form = ".2e" if not -3 <= size <= 6 else form
-    return f"{mean:{form}}" + f" ± {deviation:{form}}" * (not math.isnan(deviation))
+    return (
+        f"{mean:{form}}"
+        + f" ± {deviation:{form}}" * (not math.isnan(deviation))
+        + " (simulated)" * bool(score == "epsilon" and row.get("simulated"))
+        + f" ({row['runs']} of {row['cells']})" * (not row["complete"])
+    )
 
 
 def _lines(digest: Digest, escape: Callable[[str], str], bold: str) -> list[list[str]]:
