@@ -15,6 +15,7 @@ from mpifed.cluster.world import World
 from mpifed.core.errors import InputError, RunError
 from mpifed.core.settings import parse_values
 from mpifed.results import lock
+from mpifed.results.sweep import status_of
 from mpifed.studies.sweep import turns
 from mpifed.studies.sweep.grid import read_grid
 from mpifed.studies.sweep.study import SweepRank
@@ -141,11 +142,72 @@ def test_only_validation_picks_a_round_and_added_rounds_do_not_count(sweep, trai
     assert found.cells["weights_sha256"].isna().all()
 
 
-def test_a_diverged_cell_is_a_failed_one(sweep, tmp_path):
+def test_a_diverged_cell_is_a_failed_one_and_does_not_run_again(sweep, tmp_path, capsys):
     with pytest.raises(RunError, match="1 of 2 cells failed"):
         sweep("[sweep]\nlr = [1e30, 0.1]")
     [note] = tmp_path.glob("out/grid/*/error.txt")
-    assert "every client's update diverged" in note.read_text()
+    assert "diverged" in note.read_text()
+    capsys.readouterr()
+    with pytest.raises(RunError, match="1 of 2 cells failed"):
+        sweep("[sweep]\nlr = [1e30, 0.1]")
+    assert "no cell is left to run" in capsys.readouterr().err
+
+
+def results(found):
+    """All that the cells gave, but for their times and places."""
+    return found.cells.drop(columns=["folder", "seconds"]).to_csv()
+
+
+def test_more_rounds_continue_the_cells_and_fewer_bring_the_earlier_results_back(sweep, capsys):
+    text = "eval_every = 2\n[sweep]\nalgorithm = ['fedavg', 'scaffold']"
+    found = sweep(text)
+    short, folders, times = results(found), stamps(found).keys(), found.runs[0].rounds["seconds"]
+    long = results(sweep(text, rounds=6))
+    assert stamps(found).keys() == folders and found.runs[0].rounds["seconds"][:3].equals(times)
+    assert long == results(sweep(text, rounds=6, name="afresh"))
+
+    before = stamps(found)
+    assert results(sweep(text)) == short and results(sweep(text, rounds=6)) == long
+    both = sweep(text + "\nrounds = [3, 6]")
+    assert both.cells["rounds_done"].tolist() == [3, 6, 3, 6] and stamps(both) == before
+    assert "no longer count" not in capsys.readouterr().err
+
+    # No cell ended with round 4, so its weights are nowhere.
+    assert sweep(text, rounds=4).cells["weights_sha256"].notna().all()
+    assert results(sweep(text, rounds=6)) == long and stamps(found) == before
+
+
+@pytest.mark.parametrize(
+    ("setting", "goes_on"),
+    [
+        ("lr_schedule = 'cosine'", False),
+        ("lr_schedule = 'cosine:horizon=9'", True),
+        ("privacy = 'dp:epsilon=8,secure_rng=false'", False),
+        ("privacy = 'dp:noise=1,secure_rng=false'", True),
+        ("algorithm = 'own.py:Annealed'", False),
+        ("stop_at = 'test_loss=9'\neval_every = 4", False),
+        ("stop_at = 'test_loss=9'", True),
+    ],
+)
+def test_a_cell_goes_on_only_where_that_gives_the_same_weights(sweep, tmp_path, setting, goes_on):
+    (tmp_path / "own.py").write_text(
+        "import mpifed\n"
+        "class Annealed(mpifed.Algorithm):\n"
+        "    def server_update(self, server, mean):\n"
+        "        return server.weights + mean.delta / server.settings.rounds\n"
+    )
+    text = f"{setting}\n[sweep]"
+    [folder] = sweep(text).cells["folder"]
+    longer = sweep(text, rounds=4)
+    assert (longer.cells["folder"][0] == folder) == goes_on
+    assert results(longer) == results(sweep(text, rounds=4, name="afresh"))
+
+
+def test_a_secure_cell_keeps_its_noise_and_its_epsilon_counts_on(sweep):
+    text = "privacy = 'dp:noise=1'\n[sweep]"
+    short = sweep(text).cells
+    assert sweep(text, rounds=4).cells["epsilon"][0] > short["epsilon"][0]
+    assert sweep(text).cells.equals(short) and "simulated" not in short
 
 
 def test_a_cell_that_kills_its_job_cannot_keep_the_others_from_ending(sweep, tmp_path):
@@ -155,11 +217,15 @@ def test_a_cell_that_kills_its_job_cannot_keep_the_others_from_ending(sweep, tmp
     assert done.returncode == -signal.SIGKILL
     found = mpifed.load_sweep(tmp_path / "results/grid")
     killer, other = (found.path / folder for folder in found.cells["folder"])
-    assert turns.unfinished([killer, other]) == ([other, killer], [])
+
+    def status(home):
+        return status_of(home, 3).status
+
+    assert turns.unfinished([killer, other], status) == ([other, killer], [])
 
     with pytest.raises(MemoryError), turns.attempting(killer):
         raise MemoryError
-    assert turns.unfinished([killer, other]) == ([other], [killer])
+    assert turns.unfinished([killer, other], status) == ([other], [killer])
     assert sweep(text, results=tmp_path / "results").cells["status"].tolist() == ["finished"] * 2
     assert not list(found.path.glob("*/.attempts")) and not (found.path / ".claims").exists()
 

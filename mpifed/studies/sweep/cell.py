@@ -1,6 +1,5 @@
 """One cell's run, on a group of ranks that goes on to the next cell however this one ends."""
 
-from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -9,8 +8,10 @@ from mpifed.cluster.placement import Place
 from mpifed.cluster.watchdog import Failure, Watchdog
 from mpifed.cluster.world import World
 from mpifed.core import user_code
+from mpifed.core.config import looks_like_path
 from mpifed.core.errors import FAILURES, InputError, SharedError, foreign_traceback, one_line
 from mpifed.core.settings import Settings
+from mpifed.core.specs import Spec
 from mpifed.engine.keras.session import forget_models
 from mpifed.results import folder as names
 from mpifed.results import provenance
@@ -20,6 +21,8 @@ from mpifed.runtime.common.job import Job
 from mpifed.runtime.records.console import Console, scores_text
 from mpifed.runtime.run import TrainingRank
 from mpifed.runtime.setup.prepare import prepare
+from mpifed.studies.sweep.grid import Cell
+from mpifed.studies.sweep.homes import keep_result
 
 
 class CellRank(TrainingRank):
@@ -28,13 +31,13 @@ class CellRank(TrainingRank):
     def __init__(
         self,
         group: World,
-        given: Mapping[str, Any],
+        cell: Cell,
         home: Path,
         places: list[Place],
         code: dict[str, str],
     ) -> None:
         has_begun = group.broadcast((home / names.MANIFEST).exists())
-        super().__init__(group, _to_resume(given, home) if has_begun else given)
+        super().__init__(group, _to_resume(cell, home) if has_begun else cell.given)
         self.home, self._places, self._code = home, places, code
         self._failure: Failure | None = None
         self.on_error = self._note_failure
@@ -65,6 +68,7 @@ class CellRank(TrainingRank):
 
     def prepare(self, requested: Settings, stack: ExitStack) -> Job:
         self.world.together(lambda: self._check_code(requested))
+        self.world.from_root(lambda: keep_result(self.home, requested.rounds))
         return prepare(self.world, requested, self.console, stack, self.home, self._places)
 
     def _check_code(self, settings: Settings) -> None:
@@ -88,7 +92,12 @@ class CellRank(TrainingRank):
             write_text(self.home / stored.CELL_ERROR, f"{failure.message}\n{failure.traceback}")
 
 
-def _to_resume(given: Mapping[str, Any], home: Path) -> dict[str, Any]:
-    """The digest vouches for the first weights and the seeds, however they are now spelled."""
-    kept = {key: value for key, value in given.items() if key not in ("init_weights", "data_seed")}
-    return kept | {"resume": str(home)}
+def _to_resume(cell: Cell, home: Path) -> dict[str, Any]:
+    """The digest vouches for first weights, seeds and built-in parts, however they are spelled."""
+    kept = {
+        key: value
+        for key, value in cell.given.items()
+        if key not in ("init_weights", "data_seed")
+        and not (isinstance(value, Spec) and value.is_built_in and not looks_like_path(value))
+    }
+    return kept | {"rounds": cell.rounds, "resume": str(home)}

@@ -33,6 +33,7 @@ _CONDITIONS = ("attack", "attackers", "privacy", "compress", "holdout", "client_
 class Cell:
     values: dict[str, Any]  # by axis, as tables show them
     given: dict[str, Any]  # the settings of its run
+    written: dict[str, Any] | None = None  # those of its digest, if older defaults were added
 
     @property
     def rounds(self) -> int:

@@ -3,8 +3,9 @@
 import dataclasses
 import itertools
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -14,6 +15,7 @@ from mpifed.cluster.world import World
 from mpifed.core.errors import InputError
 from mpifed.core.settings import SEEDS, Settings
 from mpifed.engine import backends
+from mpifed.results.sweep import status_of
 from mpifed.runtime.records.console import Console
 from mpifed.runtime.setup.trainer import resolve_engine
 from mpifed.studies.sweep import folder as sweep_folder
@@ -25,7 +27,10 @@ from mpifed.studies.sweep.checking import (
     check_settings,
     score_to_choose_by,
 )
+from mpifed.studies.sweep.digests import Earlier
 from mpifed.studies.sweep.grid import Cell, Grid
+from mpifed.studies.sweep.homes import assign
+from mpifed.studies.sweep.older_sweeps import with_its_defaults
 
 T = TypeVar("T")
 
@@ -33,14 +38,18 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Plan:
     folder: Path
+    grid: Grid  # with the defaults that the sweep was made with
     homes: list[Path]  # of the grid's cells
-    checked: list[Checked]
+    runs: dict[Path, tuple[Cell, Checked]]  # the longest cell of each home
     best_by: str | None
     share: list[Path]  # this job's; cells that are one run have one home
     left: turns.Left  # of the share
     start: str  # tells this start's claims from those of others
     groups: list[range]
     places: list[Place]
+
+    def status(self, home: Path) -> str:
+        return _status(self.runs, home)
 
     def group_of(self, rank: int) -> range:
         return next(group for group in self.groups if rank in group)
@@ -53,6 +62,7 @@ def make_plan(world: World, grid: Grid, ranks_per_run: int | None, console: Cons
     """Nothing is written but the cache of prepared data."""
     settings = Settings(**grid.common)
     folder = world.from_root(lambda: sweep_folder.locate(settings))
+    grid = world.from_root(lambda: with_its_defaults(grid, folder))
     world.from_root(lambda: check_settings(grid))
     task, tasks = world.broadcast(slurm.array_share() or (0, 1))
     grants = world.all_gather(resources.granted())
@@ -63,13 +73,16 @@ def make_plan(world: World, grid: Grid, ranks_per_run: int | None, console: Cons
     backend = world.from_root(lambda: _backend(grid, folder, places))
     world.together(lambda: backends.set_environment(backend))  # which each cell then follows
     console.say(f"checking {len(grid.cells):,} cells ...")
-    checked = _shared(world, range(world.size), check_data, grid.cells)
+    earlier = world.from_root(lambda: sweep_folder.earlier_starts(folder))
+    checked = _shared(world, range(world.size), partial(check_data, earlier=earlier), grid.cells)
     best_by = score_to_choose_by(grid, checked)
     digests = [own.digests for own in checked]
-    homes = world.from_root(lambda: sweep_folder.cell_folders(folder, grid.cells, digests))
+    homes = world.from_root(lambda: assign(folder, grid.cells, digests))
+    by_length = sorted(zip(homes, grid.cells, checked, strict=True), key=lambda own: own[1].rounds)
+    runs = {home: (cell, own) for home, cell, own in by_length}
     world.from_root(lambda: sweep_folder.check_backend(homes, backend))
     share = list(dict.fromkeys(homes))[task::tasks]
-    left = world.from_root(lambda: turns.unfinished(share))
+    left = world.from_root(lambda: turns.unfinished(share, partial(_status, runs)))
 
     groups = cut_into_groups(world.size, ranks_per_run, len(left.all))
     places = placement.place_ranks(grants, settings, groups)
@@ -82,15 +95,15 @@ def make_plan(world: World, grid: Grid, ranks_per_run: int | None, console: Cons
         workers = [own.rank for own in places if own.threads]
         _shared(world, workers, ModelChecker(place), _one_seed_of_each(grid.cells))
     start = world.broadcast(secrets.token_hex(8))
-    return Plan(folder, homes, checked, best_by, share, left, start, groups, places)
+    return Plan(folder, grid, homes, runs, best_by, share, left, start, groups, places)
 
 
 def check(grid: Grid, ranks_per_run: int | None, ranks: int) -> None:
     """Refuse a bad cell and prepare the data, without MPI or Keras."""
     cut_into_groups(ranks, ranks_per_run, len(grid.cells))
-    sweep_folder.locate(Settings(**grid.common))
+    grid = with_its_defaults(grid, sweep_folder.locate(Settings(**grid.common)))
     check_settings(grid)
-    score_to_choose_by(grid, list(map(check_data, grid.cells)))
+    score_to_choose_by(grid, [check_data(cell, Earlier()) for cell in grid.cells])
 
 
 def cut_into_groups(ranks: int, ranks_per_run: int | None, runs: int) -> list[range]:
@@ -102,6 +115,12 @@ def cut_into_groups(ranks: int, ranks_per_run: int | None, runs: int) -> list[ra
     if ranks_per_run and ranks_per_run > ranks:
         raise InputError(f"--ranks-per-run is {ranks_per_run}, but this job has only {ranks}.")
     return _stretches(ranks, ranks // ranks_per_run if ranks_per_run else max(1, min(ranks, runs)))
+
+
+def _status(runs: Mapping[Path, tuple[Cell, Checked]], home: Path) -> str:
+    """A cell's status, where one that "diverged" is not tried again."""
+    outcome = status_of(home, runs[home][0].rounds)
+    return "diverged" if outcome.has_diverged else outcome.status
 
 
 def _backend(grid: Grid, folder: Path, places: Sequence[Place]) -> str:

@@ -16,6 +16,7 @@ from mpifed.studies.sweep import folder as sweep_folder
 from mpifed.studies.sweep import turns
 from mpifed.studies.sweep.cell import CellRank
 from mpifed.studies.sweep.grid import Grid
+from mpifed.studies.sweep.older_sweeps import has_older_defaults
 from mpifed.studies.sweep.plan import Plan, make_plan
 
 
@@ -73,15 +74,20 @@ class SweepRank(GuardedRank):
         return "The same command goes on with the sweep."
 
     def _list(self, plan: Plan) -> None:
-        for cell, home in zip(self._grid.cells, plan.homes, strict=True):
-            self.console.say(f"{stored.status_of(home)[0]:<9}{cell}")
+        for cell, home in zip(plan.grid.cells, plan.homes, strict=True):
+            self.console.say(f"{stored.status_of(home, cell.rounds).status:<9}{cell}")
 
     def _begin(self, plan: Plan) -> None:
         console, left, others = self.console, plan.left, len(set(plan.homes)) - len(plan.share)
-        if stale := sweep_folder.write_index(plan.folder, self._grid, plan.homes, plan.best_by):
+        if stale := sweep_folder.write_index(plan.folder, plan.grid, plan.homes, plan.best_by):
             console.note(
                 f"the settings, your code or the data have changed, so {stale:,} earlier cells no "
                 "longer count. Their folders stay, and undoing the change brings them back."
+            )
+        if has_older_defaults(plan.folder):
+            console.note(
+                "this sweep goes on with the defaults of the older mpifed that began it. Under "
+                "another --name it gets today's."
             )
         if others:
             console.note(f"{others:,} cells belong to the other tasks of this SLURM array.")
@@ -101,19 +107,19 @@ class SweepRank(GuardedRank):
     ) -> dict[Path, str]:
         """On rank 0, gives a line on how each cell ended, whichever group ran it."""
         places, ran = plan.places_in(plan.group_of(self.world.rank)), {}
-        with closing(turns.claimed(homes, plan.start, watchdog.stopping, watchdog.tell)) as own:
+        claimed = turns.claimed(homes, plan.status, plan.start, watchdog.stopping, watchdog.tell)
+        with closing(claimed) as own:
             while home := group.broadcast(None if group.rank else next(own, None)):
-                number = plan.homes.index(home)
-                cell, code = self._grid.cells[number], plan.checked[number].code
+                cell, checked = plan.runs[home]
                 with nullcontext() if group.rank else turns.attempting(home):
-                    self._cell = CellRank(group, cell.given, home, places, code)
+                    self._cell = CellRank(group, cell, home, places, checked.code)
                     self._cell.run_under(watchdog)
                 scores, self._cell = self._cell.last_scores(), None
                 if self.is_command:
                     gc.collect()  # a run's arrays and open files are held in cycles
                 if group.rank == 0:
-                    status, error = stored.status_of(home)
-                    ran[home] = f"{status:<9}{cell}: {error or scores}"
+                    status, error, is_ruined = stored.status_of(home, cell.rounds)
+                    ran[home] = f"{'ruined' if is_ruined else status:<9}{cell}: {error or scores}"
                     watchdog.tell(ran[home])
                     if status == "stopped":  # a worker may hear of a signal before its server
                         own.close()
@@ -130,18 +136,24 @@ class SweepRank(GuardedRank):
     def _conclude(self, plan: Plan, ran: dict[Path, str], is_stopping: bool) -> Finish:
         for line in ran.values():
             self._tell(line)
-        turns.drop_claims(plan.folder, plan.start if turns.unfinished(plan.homes).all else None)
+        is_left = turns.unfinished(plan.homes, plan.status).all
+        turns.drop_claims(plan.folder, plan.start if is_left else None)
         # Again, as a job with other flags may have written its own meanwhile.
-        sweep_folder.write_index(plan.folder, self._grid, plan.homes, plan.best_by)
+        sweep_folder.write_index(plan.folder, plan.grid, plan.homes, plan.best_by)
         self.console.say(sweep_folder.write_tables(plan.folder))
-        statuses = [stored.status_of(home)[0] for home in ran]
-        if "stopped" in statuses or (is_stopping and turns.unfinished(plan.share).all):
+        statuses = list(map(plan.status, ran))
+        if "stopped" in statuses or (is_stopping and turns.unfinished(plan.share, plan.status).all):
             return Finish("stopped")
-        if failed := statuses.count("failed"):
+        failed = statuses.count("failed")
+        diverged = sum(plan.status(home) == "diverged" for home in {*plan.share, *ran})
+        if failed or diverged:
             return Finish(
                 "failed",
-                f"{failed:,} of {len(plan.homes):,} cells failed; {plan.folder / 'cells.csv'} "
-                "says why. The same command tries them again.",
+                f"{failed + diverged:,} of {len(plan.homes):,} cells failed; "
+                f"{plan.folder / 'cells.csv'} says why."
+                + " Those that diverged are not run again." * bool(diverged)
+                + f" The same command tries {'the others' if diverged else 'them'} again."
+                * bool(failed),
             )
         return Finish("finished")
 

@@ -1,0 +1,102 @@
+"""The digests by which a cell is known: of its settings, the user's code and the data."""
+
+import dataclasses
+import hashlib
+import json
+import re
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mpifed.core import user_code
+from mpifed.core.config import map_paths
+from mpifed.core.errors import InputError
+from mpifed.core.settings import FIELDS, Settings, plain
+from mpifed.core.specs import Spec
+from mpifed.results import folder as names
+from mpifed.runtime.setup.resolve import ResolvedRun, fit_to_data
+from mpifed.studies.sweep.axes import INCIDENTAL
+
+
+class Digest(NamedTuple):
+    text: str
+    rounds: int
+    needs_float32: bool  # it is that of the default precision, which may have been another
+
+
+class Earlier(NamedTuple):
+    """What earlier starts have left in a sweep's folder."""
+
+    digests: Collection[str] = ()
+    rounds: Collection[int] = ()
+
+
+def digests_of(
+    written: Settings,
+    requested: Settings,
+    training: ResolvedRun,
+    code: dict[str, str],
+    earlier: Earlier,
+) -> Iterator[Digest]:
+    """A cell's own digest, and then those of the stored runs that take the same steps.
+
+    `written` differs from `requested` where a stored sweep's older defaults are spelled out.
+    """
+    facts = _facts(written)
+    is_float32 = written.precision == "float32"
+    for rounds in dict.fromkeys([written.rounds, *sorted(earlier.rounds)]):
+        for needs_float32 in dict.fromkeys([False, is_float32]):
+            own = facts | ({} if rounds == Settings.rounds else {"rounds": rounds})
+            own = {k: v for k, v in own.items() if not (needs_float32 and k == "precision")}
+            content = json.dumps([own, code, training.data.fingerprint], sort_keys=True)
+            text = hashlib.sha256(content.encode()).hexdigest()[:12]
+            if rounds == written.rounds or (
+                text in earlier.digests and _takes_the_same_steps(requested, training, rounds)
+            ):
+                yield Digest(text, rounds, needs_float32)
+
+
+def _takes_the_same_steps(requested: Settings, training: ResolvedRun, rounds: int) -> bool:
+    """Whether nothing follows from the rounds: no horizon, no rule's f, no code of the user's."""
+    for _, spec in requested.specs():
+        for file in user_code.with_imports(spec.file) if spec.file else ():
+            if re.search(rb"settings\.rounds\b", file.read_bytes()):
+                return False
+    with suppress(InputError):
+        other = fit_to_data(dataclasses.replace(requested, rounds=rounds), training.data)
+        return other.settings == dataclasses.replace(training.settings, rounds=rounds)
+    return False
+
+
+def _facts(settings: Settings) -> dict[str, Any]:
+    """Files count by content, so a project can move. Defaults do not, so settings can be added."""
+    data_seed = None if settings.data_seed == settings.seed else settings.data_seed
+    settings = dataclasses.replace(settings, data_seed=data_seed).map_specs(_spelled_one_way)
+    own = {
+        key: value
+        for key, field in FIELDS.items()
+        if key not in (*INCIDENTAL, "rounds") and (value := getattr(settings, key)) != field.default
+    }
+    facts: dict[str, Any] = {k: plain(v) for k, v in map_paths(own, lambda p: Path(p).name).items()}
+    if settings.init_weights:
+        facts["init_weights"] = _weights_digest(Path(settings.init_weights))
+    return facts
+
+
+def _spelled_one_way(_key: str, spec: Spec) -> Spec:
+    """To the user's own code, 1 and 1.0 may differ."""
+    params = {
+        key: int(value)
+        if spec.is_built_in and isinstance(value, float) and value.is_integer()
+        else value
+        for key, value in sorted(spec.params.items())
+    }
+    return dataclasses.replace(spec, params=params)
+
+
+def _weights_digest(path: Path) -> str:
+    if path.is_dir():
+        return names.read_manifest(path)["weights_sha256"]
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
