@@ -35,7 +35,7 @@ def pictures(shown: Comparison, group: Group) -> Iterator[Picture]:
         ends = next(iter(alone.values())).loc[means[0].rounds, ["min", "max"]].to_numpy()
         curves.draw_band(axes, means[0].x, ends[:, 0], ends[:, 1], ALONE)
         caption += " The band spans the clients that train alone."
-    if not axes.lines:
+    if not axes.lines or (group.runs[0].is_personal and not curves.has_any(federated)):
         return
     run = next(iter(alone))
     axes.set_xlabel("epoch" if run.info["kind"] == "incentive" else run.unit)
@@ -46,7 +46,11 @@ def pictures(shown: Comparison, group: Group) -> Iterator[Picture]:
 
 def _federated_score(run: ShownRun, metric: str) -> tuple[str, str]:
     """A split, and the column with the score on it of the models that the clients end up with."""
-    return ("val", f"client_{metric}_mean") if run.is_personal else ("test", f"test_{metric}")
+    if not run.is_personal:
+        return "test", f"test_{metric}"
+    if (column := f"client_{metric}_mean") in run.filled_columns:
+        return "val", column
+    return "test", f"personal_test_{metric}"
 
 
 def _client_scores(run: ShownRun) -> pd.DataFrame:
@@ -83,7 +87,7 @@ def gain_figure(run: ShownRun) -> Figure | None:
     last = alone.loc[alone["round"].isin(tested.index), "round"].max()
     chosen = scores.query("round == @last and metric == @metric and split == @split")
     table = chosen.pivot_table("value", "client", "model")
-    if split == "test" and len(table):
+    if split == "test" and len(table) and not run.is_personal:
         table["global"] = tested[last]
     federated = "personal" if "personal" in table else "global"
     if "alone" not in table or federated not in table:

@@ -76,7 +76,7 @@ def _notes(shown: Comparison) -> Iterator[str]:
     if any(run.is_personal for run in shown.runs):
         yield (
             "Where layers stay private, no client holds the global model, so there are only the"
-            " clients' own scores: on their --holdout rows, or else while they trained."
+            " scores of the clients' own models."
         )
     if left_out := shown.panels.left_out:
         yield f"{left_out} The table has them all. For other curves, plot just their folders."

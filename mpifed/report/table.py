@@ -11,7 +11,7 @@ from mpifed.report.groups import Group
 from mpifed.report.style import amount, spoken
 from mpifed.results.files import csv_text
 
-_ALWAYS_SHOWN = ("test_", "val_", "attack_success", "epsilon")
+_ALWAYS_SHOWN = ("test_", "personal_test_", "val_", "attack_success", "epsilon")
 _MOST_KEYS = 5
 _PACE = "seconds_a_round"
 

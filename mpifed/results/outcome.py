@@ -53,9 +53,9 @@ def row_of(folder: Path, number: int) -> dict[str, float]:
 def _ending(folder: Path, manifest: Mapping[str, Any], number: int) -> Outcome:
     """The outcome of a run that ended with this round. A last round is always evaluated."""
     row = row_of(folder, number)
-    is_finite = math.isfinite(
-        row.get("client_loss_mean" if manifest.get("personal") else "test_loss", 0)
-    )
+    # Older runs left a nan empty, and a validation loss is also empty where there are no rows.
+    is_finite = all(math.isfinite(row.get(c, 0)) for c in ("test_loss", "personal_test_loss"))
+    is_finite &= not any(math.isinf(row.get(c, 0)) for c in ("val_loss", "client_loss_mean"))
     if manifest["settings"].get("attack"):
         is_stuck = row.get("attackers", 0) < row.get("diverged", 0) == row.get("clients")
         return Outcome("finished", None, is_stuck or not is_finite)

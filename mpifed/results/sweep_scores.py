@@ -17,9 +17,13 @@ if TYPE_CHECKING:
 
 MARKS = ("simulated", "personal")  # columns that a table has only where they are true of a row
 # What stands for the test scores of a method with private layers, the most telling first.
-OF_THE_CLIENTS = ("client_accuracy_mean", "client_loss_mean", "train_accuracy", "train_loss")
+OF_THE_CLIENTS = (
+    *("client_accuracy_mean", "client_loss_mean"),
+    *("personal_test_accuracy", "personal_test_loss"),
+    *("train_accuracy", "train_loss"),
+)
 
-_SCORE_STARTS = ("test_", "val_", "client_", "train_", "attack_success", "epsilon")
+_SCORE_STARTS = ("test_", "val_", "client_", "personal_", "train_", "attack_success", "epsilon")
 _TOTALS = ("seconds", "bytes_down", "bytes_up")
 _NO_NUMBERS = ("folder", "status", "error", "ruined", "weights_sha256", *MARKS)
 

@@ -186,6 +186,20 @@ def test_a_model_that_no_client_holds_has_no_score(tmp_path, algorithm, is_compa
     assert lines["gain" + "-1" * is_compared] == [[0.6, 0.6], [0.85, 0.95]]
 
 
+def test_without_a_holdout_the_personal_models_test_scores_are_shown(tmp_path):
+    scores = {"round": 2, "client": 0, "model": ["alone", "personal"], "value": [0.4, 0.9]}
+    given = {
+        "accuracy": [None] * 2,
+        "columns": {"personal_test_accuracy": [None, 0.9]},
+        "tables": {"client_eval": scores | {"split": "test", "metric": "accuracy"}},
+        "info": {"defaults": 2, "personal": True},
+        "local_baseline": True,
+    }
+    folder = swept(tmp_path / "sweep", [({"seed": 0}, given)], best_by=None)
+    assert all("0.9000" in text for text in (*summaries(folder), page_rows(folder)[0]))
+    assert ys(drawn(folder)["gain"].figure.axes[0]) == [[0.4], [0.9]]
+
+
 def test_a_simulated_epsilon_is_called_so(tmp_path):
     folder = swept(tmp_path / "sweep", [({"seed": seed}, private(True)) for seed in (0, 1)])
     assert StoredSweep(folder).cells["simulated"].all() and csv_rows(folder)[0]["simulated"]

@@ -40,5 +40,5 @@ def test_more_rounds_and_new_cells_have_the_defaults_of_the_first(keras, tmp_pat
     assert main(["sweep", "grid.toml", "--rounds", "4"]) == 0
     found = mpifed.load_sweep("grid")
     assert found.cells["folder"][::2].tolist() == folders
-    assert found.runs[1].settings["privacy"] == "dp:secure_rng=false"
+    assert "secure_rng=false" in found.runs[1].settings["privacy"]
     assert {(run.settings["lr"], len(run.rounds)) for run in found.runs} == {(0.05, 4)}

@@ -47,8 +47,10 @@ def _digest(summary: list[dict[str, Any]], index: Mapping[str, Any]) -> Digest:
     axes = [axis for axis in index["axes"] if axis not in SEEDS]
     known = [c.removesuffix("_mean") for c in summary[0] if c.endswith("_mean")]
     known = [s for s in known if any(not math.isnan(row[f"{s}_mean"]) for row in summary)]
-    tests = [s for s in known if s.startswith("test_")]
-    wanted = [index["best_by"], *(s for s in tests if s != "test_loss" or len(tests) == 1)]
+    wanted = [index["best_by"]]
+    for start in ("test_", "personal_test_"):
+        tests = [s for s in known if s.startswith(start)]
+        wanted += [s for s in tests if s != f"{start}loss" or len(tests) == 1]
     own = [s for s in OF_THE_CLIENTS if s in known][:1] if "personal" in summary[0] else []
     scores = [s for s in dict.fromkeys([*own, *wanted, "attack_success", "epsilon"]) if s in known]
     scores += ["rounds_to_target"] * ("reached" in summary[0])
