@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import pandas as pd
 from matplotlib.figure import Figure
 
+from mpifed.core.scores import PERSONAL
 from mpifed.report import curves, style
 from mpifed.report.comparison import Comparison
 from mpifed.report.groups import Group
@@ -50,7 +51,7 @@ def _federated_score(run: ShownRun, metric: str) -> tuple[str, str]:
         return "test", f"test_{metric}"
     if (column := f"client_{metric}_mean") in run.filled_columns:
         return "val", column
-    return "test", f"personal_test_{metric}"
+    return "test", PERSONAL + metric
 
 
 def _client_scores(run: ShownRun) -> pd.DataFrame:

@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from mpifed.core.scores import PERSONAL
 from mpifed.report import targets
 from mpifed.report.comparison import Comparison
 from mpifed.report.groups import Group
 from mpifed.report.style import amount, spoken
 from mpifed.results.files import csv_text
 
-_ALWAYS_SHOWN = ("test_", "personal_test_", "val_", "attack_success", "epsilon")
+_ALWAYS_SHOWN = ("test_", PERSONAL, "val_", "attack_success", "epsilon")
 _MOST_KEYS = 5
 _PACE = "seconds_a_round"
 

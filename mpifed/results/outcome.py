@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from mpifed.core.scores import PERSONAL, infinite_loss
 from mpifed.core.text import decode
 from mpifed.results import folder as names
 
@@ -54,8 +55,8 @@ def _ending(folder: Path, manifest: Mapping[str, Any], number: int) -> Outcome:
     """The outcome of a run that ended with this round. A last round is always evaluated."""
     row = row_of(folder, number)
     # Older runs left a nan empty, and a validation loss is also empty where there are no rows.
-    is_finite = all(math.isfinite(row.get(c, 0)) for c in ("test_loss", "personal_test_loss"))
-    is_finite &= not any(math.isinf(row.get(c, 0)) for c in ("val_loss", "client_loss_mean"))
+    is_finite = all(math.isfinite(row.get(c, 0)) for c in ("test_loss", f"{PERSONAL}loss"))
+    is_finite &= not infinite_loss(row)
     if manifest["settings"].get("attack"):
         is_stuck = row.get("attackers", 0) < row.get("diverged", 0) == row.get("clients")
         return Outcome("finished", None, is_stuck or not is_finite)

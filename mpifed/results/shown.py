@@ -14,8 +14,7 @@ from mpifed.results import folder as names
 from mpifed.results import weight_files
 from mpifed.results.outcome import outcome_of
 from mpifed.results.snapshot import Snapshot
-
-_OF_THE_GLOBAL_MODEL = ("test_", "val_", "attack_success")
+from mpifed.results.sweep_scores import OF_THE_GLOBAL_MODEL
 
 
 class ShownRun(Snapshot):
@@ -66,7 +65,7 @@ class ShownRun(Snapshot):
         if not self.is_personal or table.empty:
             return table
         if name == names.ROUNDS:
-            return table[[c for c in table if not c.startswith(_OF_THE_GLOBAL_MODEL)]]
+            return table[[c for c in table if not c.startswith(OF_THE_GLOBAL_MODEL)]]
         if name == names.CLIENT_EVAL:
             return table[table["model"] != "global"]
         return pd.DataFrame() if name == names.EDGES else table

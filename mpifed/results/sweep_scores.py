@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mpifed.core.scores import merit, reached
+from mpifed.core.scores import PERSONAL, merit, reached
 from mpifed.core.settings import SEEDS, Target
 
 if TYPE_CHECKING:
@@ -16,14 +16,15 @@ if TYPE_CHECKING:
     from mpifed.results.shown import ShownRun
 
 MARKS = ("simulated", "personal")  # columns that a table has only where they are true of a row
-# What stands for the test scores of a method with private layers, the most telling first.
+OF_THE_GLOBAL_MODEL = ("test_", "val_", "attack_success")  # how its columns begin
+# What stands for those under private layers, the most telling first.
 OF_THE_CLIENTS = (
     *("client_accuracy_mean", "client_loss_mean"),
-    *("personal_test_accuracy", "personal_test_loss"),
+    *(f"{PERSONAL}accuracy", f"{PERSONAL}loss"),
     *("train_accuracy", "train_loss"),
 )
 
-_SCORE_STARTS = ("test_", "val_", "client_", "personal_", "train_", "attack_success", "epsilon")
+_SCORE_STARTS = ("test_", "val_", "client_", PERSONAL, "train_", "attack_success", "epsilon")
 _TOTALS = ("seconds", "bytes_down", "bytes_up")
 _NO_NUMBERS = ("folder", "status", "error", "ruined", "weights_sha256", *MARKS)
 

@@ -17,6 +17,7 @@ from mpifed.results import folder as names
 from mpifed.results import provenance
 from mpifed.results import sweep as stored
 from mpifed.results.files import write_text
+from mpifed.results.sweep_scores import OF_THE_GLOBAL_MODEL
 from mpifed.runtime.common.job import Job
 from mpifed.runtime.records.console import Console, scores_text
 from mpifed.runtime.run import TrainingRank
@@ -64,6 +65,8 @@ class CellRank(TrainingRank):
 
     def last_scores(self) -> str:
         row = self._writer.last_row if self._writer else {}
+        if self._writer and self._writer.manifest["personal"]:  # an older run has such scores
+            row = {k: v for k, v in row.items() if not k.startswith(OF_THE_GLOBAL_MODEL)}
         return f"round {row.get('round', 0):.0f}  {scores_text(row)}"
 
     def prepare(self, requested: Settings, stack: ExitStack) -> Job:

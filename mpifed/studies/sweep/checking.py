@@ -75,6 +75,8 @@ class ModelChecker:
                 stored = weight_files.read_weights(file)[0] if file else None
                 self._layouts[key] = initial_weights.share(World(), 0, trainer, stored).layout
             make_optimizer(settings.optimizer, settings.lr)
+            if cell.written is not None:  # an older sweep may hold what only a resume is allowed
+                settings = dataclasses.replace(settings, resume="auto")
             make_method(settings, strategy, self._layouts[key])
 
 

@@ -14,7 +14,6 @@ from typing import NamedTuple
 from mpifed.core.errors import InputError
 from mpifed.results import folder as names
 from mpifed.results import lock
-from mpifed.results.sweep import status_of
 
 _CLAIMS, _ATTEMPTS = ".claims", ".attempts"
 _ORDER = {"stopped": 0, "waiting": 1, "running": 2, "failed": 3}
@@ -32,8 +31,8 @@ class Left(NamedTuple):
         return self.usual + self.suspects
 
 
-def unfinished(homes: Iterable[Path]) -> Left:
-    statuses = {home: status_of(home)[0] for home in homes}
+def unfinished(homes: Iterable[Path], status_of: Callable[[Path], str]) -> Left:
+    statuses = {home: status_of(home) for home in homes}
     deaths = {home: _deaths(home) for home, status in statuses.items() if status in _ORDER}
     ordered = sorted(deaths, key=lambda home: (deaths[home], _ORDER[statuses[home]]))
     cut = sum(count < _DEATHS_OF_A_SUSPECT for count in deaths.values())
@@ -47,7 +46,11 @@ def rounds_done(home: Path) -> int:
 
 
 def claimed(
-    homes: Sequence[Path], start: str, stopping: threading.Event, tell: Callable[[str], None]
+    homes: Sequence[Path],
+    status_of: Callable[[Path], str],
+    start: str,
+    stopping: threading.Event,
+    tell: Callable[[str], None],
 ) -> Generator[Path, None, None]:
     """The cells that no other group of this start takes, each locked until the next is taken."""
     deadline = time.monotonic() + lock.PATIENCE_SECONDS  # one wait, however many cells are held
@@ -65,7 +68,7 @@ def claimed(
             except lock.InUseError:
                 tell(f"skipped  {home.name}: another job is running it")
                 continue
-            if status_of(home)[0] != "finished":  # another job may have got there first
+            if status_of(home) in _ORDER:  # another job may have got there first
                 yield home
 
 
