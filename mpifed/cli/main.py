@@ -5,10 +5,11 @@ import os
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 
 import mpifed
 from mpifed.cluster import launcher
-from mpifed.core.errors import InputError, MpifedError, suggest
+from mpifed.core.errors import InputError, MpifedError, RunError, disk_full, suggest
 from mpifed.engine.importing import spare_optional_imports
 
 COMMANDS = {
@@ -29,21 +30,42 @@ COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     # BLAS is held at one thread anyway, and a pool for each rank can exhaust a shared node.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Some file systems refuse locks. This covers the files that Keras or a user's code opens.
+    os.environ.setdefault("HDF5_USE_FILE_LOCKING", "FALSE")
     spare_optional_imports()
     try:
         _dispatch(*(sys.argv[1:] if argv is None else argv))
-    except MpifedError as error:
-        if launcher.detect().rank == 0:
-            print(f"{error.traceback}mpifed: {error}", file=sys.stderr, flush=True)
-        else:
-            time.sleep(1)  # some launchers kill rank 0, unheard, as soon as another rank exits
-        return error.exit_status
+        sys.stdout.flush()  # as in `mpifed slurm > job.sh`, which may find the disk full
     except BrokenPipeError:  # as in `mpifed list | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except KeyboardInterrupt:
         return 130
+    except Exception as error:
+        known = error if isinstance(error, RunError) else disk_full(error) or error
+        if not isinstance(known, MpifedError):
+            raise
+        _report(known)
+        return known.exit_status
+    finally:
+        _drop_unwritable_output()
     return 0
+
+
+def _report(error: MpifedError) -> None:
+    if launcher.detect().rank == 0:
+        with suppress(OSError):
+            print(f"{error.traceback}mpifed: {error}", file=sys.stderr, flush=True)
+    else:
+        time.sleep(1)  # some launchers kill rank 0, unheard, as soon as another rank exits
+
+
+def _drop_unwritable_output() -> None:
+    """Else Python would try it again as it exits, and replace the exit status."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def _dispatch(command: str = "--help", *arguments: str) -> None:

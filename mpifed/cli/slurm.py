@@ -20,6 +20,7 @@ from mpifed.core.errors import InputError, RunError
 from mpifed.core.settings import FIELDS, Duration, flag
 
 _CPU_TASKS_PER_NODE = 4
+_MAX_RANKS = 1_000_000
 _SBATCH_TIMEOUT = 120
 
 
@@ -97,6 +98,8 @@ def _request(options: argparse.Namespace, work: Work) -> job_script.Request:
     else:
         tasks = options.tasks_per_node or _CPU_TASKS_PER_NODE
         ranks = options.nodes * tasks
+    if ranks > _MAX_RANKS:
+        raise InputError(f"the job would have {ranks:,} ranks, and may have {_MAX_RANKS:,}.")
     return job_script.Request(
         name=work.name,
         nodes=options.nodes,
@@ -148,7 +151,7 @@ def _matching(pattern: str, wanted: str) -> Callable[[str], str]:
 
 
 def _count(text: str) -> int:
-    return int(_matching(r"[1-9]\d{0,6}", "a whole number from 1 up")(text))
+    return int(_matching(r"[1-9]\d{0,6}", "a whole number from 1 to 9,999,999")(text))
 
 
 def _minutes(text: str) -> int:

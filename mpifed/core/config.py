@@ -15,8 +15,7 @@ from mpifed.core.specs import Spec, Specs
 
 MAX_CONFIG_BYTES = 1 << 20
 _PATH_SETTINGS = ("data_dir", "init_weights", "resume")
-_STRING = r"""\"{3}(?:\\.|[^\\])*?\"{3,5}|'{3}.*?'{3,5}|"(?:\\.|[^"\\\n])*"|'[^'\n]*'"""
-_ODD_SPACE = re.compile(rf"({_STRING}|#[^\n]*)|[^\S\n]|[\u200b\ufeff]", re.DOTALL)
+_ODD_SPACE = re.compile(rf"({text.TOML_TEXT})|[^\S\n]|[\u200b\ufeff]", re.DOTALL)
 _LITERAL = re.compile(r"true|false|-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 
 
@@ -36,8 +35,8 @@ def read_toml(path: Path, mend: Callable[[str], str] = str) -> dict[str, Any]:
             if len(raw := stream.read(MAX_CONFIG_BYTES + 1)) > MAX_CONFIG_BYTES:
                 raise InputError("a config file may hold 1 MiB at most.")
             content = text.decode(raw)
-        # Text copied from a web page brings non-breaking spaces, which TOML takes only in strings.
-        return tomllib.loads(mend(_ODD_SPACE.sub(lambda match: match[1] or " ", content)))
+            # Text from a web page brings non-breaking spaces, which TOML takes only in strings.
+            return text.parse_toml(mend(_ODD_SPACE.sub(lambda match: match[1] or " ", content)))
     except OSError as error:
         raise InputError(f"cannot read the config file {path}: {error.strerror}.") from None
     except tomllib.TOMLDecodeError as error:

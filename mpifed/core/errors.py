@@ -1,12 +1,19 @@
 """The errors that mpifed raises on purpose, and the exit status of each."""
 
 import difflib
+import errno
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 FAILURES = (Exception, SystemExit)  # a user's code may also call sys.exit
+
+_NO_ROOM = {
+    errno.ENOSPC: "the disk is full",
+    errno.EDQUOT: "the disk is full (your quota is used up)",
+    errno.EFBIG: "the disk is full (a file has reached the limit on its size)",
+}
 
 
 class MpifedError(Exception):
@@ -31,6 +38,17 @@ class RunError(MpifedError, RuntimeError):
 
 class SharedError(RunError):
     """All ranks raise this at the same point, so they can go on together."""
+
+
+class DiskFullError(RunError):
+    """A write found no room. `problem` says so, and names the file if that is known."""
+
+    def __init__(self, problem: str, advice: str = "Free some space, and try again.") -> None:
+        super().__init__(f"{problem}. {advice}")
+        self.problem, self._advice = problem, advice
+
+    def __reduce__(self) -> tuple[type, tuple[str, str]]:
+        return type(self), (self.problem, self._advice)
 
 
 class TooNewError(InputError):
@@ -80,6 +98,50 @@ def naming(what: object) -> Iterator[None]:
         yield
     except InputError as error:
         raise InputError(f"{what}: {error}") from None
+
+
+@contextmanager
+def naming_file(path: object) -> Iterator[None]:
+    """Put the path into an error of writing, which has none, or that of a draft."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in _NO_ROOM:
+            error.filename = str(path)
+            del error.filename2
+        raise
+
+
+@contextmanager
+def writing_in(folder: object, advice: str = "") -> Iterator[None]:
+    """Turn the errors of writing in a folder into one line."""
+    try:
+        with naming_file(folder):
+            yield
+    except MpifedError:
+        raise
+    except OSError as error:
+        problem = f"cannot write in {folder}: {error.strerror or error}. {advice}"
+        raise disk_full(error) or InputError(problem.strip()) from None
+
+
+def disk_full(error: BaseException | None) -> DiskFullError | None:
+    """The error to report, if this one arose from a lack of room, however it was wrapped since.
+
+    >>> print(disk_full(OSError(errno.ENOSPC, "No space left on device", "run.json")))
+    the disk is full at run.json. Free some space, and try again.
+    """
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        if isinstance(error, DiskFullError):
+            return error
+        if isinstance(error, OSError) and (problem := _NO_ROOM.get(error.errno or 0)):
+            return DiskFullError(f"{problem} at {error.filename}" if error.filename else problem)
+        if isinstance(error, FileNotFoundError) and "No usable temporary" in str(error):
+            return DiskFullError("the disk is full, or read-only, at every temporary folder")
+        error = error.__context__ or error.__cause__
+    return None
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -8,11 +8,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mpifed.core.errors import InputError
+from mpifed.core.limits import MAX_SPEC_LENGTH, check_depth, check_nesting, shown
+from mpifed.core.text import parse_toml
 
 _USER_CODE = re.compile(r"(?P<file>.+?\.py):(?P<name>\w+)(:(?P<params>.*))?", re.DOTALL)
 _BUILT_IN = re.compile(r"(?P<name>[\w-]+):(?P<params>[^/\\].*|)", re.DOTALL)
 _PATH = re.compile(r"(?P<name>.+?):(?P<params>[\w-]+ *=.*)", re.DOTALL)
 _BARE_WORD = re.compile(r"[A-Za-z_][\w./-]*")
+_TOKEN = re.compile(r"""(?<!\\)"(?:\\.|[^"\\])*+"|'[^']*'|[\[\]{},]""")
 _OBJECT_MARK = "<python "
 
 
@@ -39,11 +42,12 @@ class Spec:
         if isinstance(value, str | os.PathLike):
             return cls._from_text(str(value).strip())
         if isinstance(value, dict) and isinstance(value.get("name"), str):
+            check_nesting(value)
             named = cls._from_text(value["name"])
             params = {key: item for key, item in value.items() if key != "name"}
             return cls(named.name, named.params | params, named.file)
         if value is None or isinstance(value, int | float):
-            raise InputError(f"expected a name, not {value!r}.")
+            raise InputError(f"expected a name, not {shown(value)}.")
         label = getattr(value, "__qualname__", type(value).__qualname__)
         return cls(f"{_OBJECT_MARK}{label}>", target=value)
 
@@ -51,6 +55,7 @@ class Spec:
     def _from_text(cls, text: str) -> "Spec":
         if not text:
             raise InputError("the name is empty.")
+        _check_length(text)
         if match := _USER_CODE.fullmatch(text):
             return cls(match["name"], _parse_params(match["params"] or ""), match["file"])
         match = _BUILT_IN.fullmatch(text) or _PATH.fullmatch(text)
@@ -91,6 +96,7 @@ class Specs(tuple[Spec, ...]):
         """
         if not isinstance(value, str):
             return cls(map(Spec.parse, value if isinstance(value, list | tuple) else [value]))
+        _check_length(value)
         texts: list[str] = []
         for item in split_list(value[1:-1] if value.startswith("[") else value):
             texts.append(f"{texts.pop()},{item}" if texts and re.match(r"\w+ *=", item) else item)
@@ -100,8 +106,9 @@ class Specs(tuple[Spec, ...]):
 def split_list(text: str) -> list[str]:
     """Cut at the commas that are outside brackets and quotes."""
     items, depth, start = [], 0, 0
-    for token in re.finditer(r""""(?:\\.|[^"\\])*"|'[^']*'|[\[\]{},]""", text):
+    for token in _TOKEN.finditer(text):
         depth += (token[0] in ("[", "{")) - (token[0] in ("]", "}"))
+        check_depth(depth)
         if token[0] == "," and depth == 0:
             items.append(text[start : token.start()])
             start = token.end()
@@ -121,13 +128,20 @@ def format_value(value: Any) -> str:
     return str(value).lower()
 
 
+def _check_length(text: str) -> None:
+    if len(text) > MAX_SPEC_LENGTH:
+        raise InputError(f"a spec may have {MAX_SPEC_LENGTH:,} characters at most.")
+
+
 def _parse_params(text: str) -> dict[str, Any]:
     params = {}
     for item in split_list(text):
         key, _, value = (part.strip() for part in item.partition("="))
         key = key.replace("-", "_")
         if not value or not key.isidentifier():
-            raise InputError(f"write each parameter as key=value (lists as [1,2]), not {item!r}.")
+            raise InputError(
+                f"write each parameter as key=value (lists as [1,2]), not {shown(item)}."
+            )
         if key in params:
             raise InputError(f"the parameter {key!r} is given twice.")
         params[key] = _parse_value(value)
@@ -137,12 +151,12 @@ def _parse_params(text: str) -> dict[str, Any]:
 def _parse_value(text: str) -> Any:
     if text.startswith("["):
         if not text.endswith("]"):
-            raise InputError(f"the list {text!r} lacks its closing bracket.")
+            raise InputError(f"the list {shown(text)} lacks its closing bracket.")
         return [_parse_value(item) for item in split_list(text[1:-1])]
     # Python's spelling too: as a bare word, False would count as true.
     if text in ("True", "False"):
         return text == "True"
     try:
-        return tomllib.loads(f"value = {text}")["value"]
+        return parse_toml(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
         return float(text) if re.fullmatch(r"[+-]?(\d+\.|\.\d+)([eE][+-]?\d+)?", text) else text

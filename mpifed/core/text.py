@@ -1,6 +1,20 @@
-"""Reading text in the encodings that editors and spreadsheets save it in."""
+"""Reading text in the encodings that editors and spreadsheets save it in, and as TOML or JSON."""
 
 import codecs
+import json
+import re
+import tomllib
+from typing import Any
+
+from mpifed.core.errors import InputError
+from mpifed.core.limits import check_depth, check_nesting
+
+# A string or a comment. One that is never closed matches too, or the search would be quadratic.
+TOML_TEXT = (
+    r'''"""(?:\\.|[^\\])*?(?:"{3,5}|\\?\Z)|"(?:\\.|[^"\\\n])*+"?|'''
+    r"'''.*?(?:'{3,5}|\Z)|'[^'\n]*'?|#[^\n]*"
+)
+_TOML_TOKEN = re.compile(rf"{TOML_TEXT}|(?P<huge>\b\d\w{{1000}})|[\[\]{{}}.,=\n]", re.DOTALL)
 
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -21,6 +35,30 @@ def decode(raw: bytes) -> str:
     except UnicodeDecodeError:
         text = raw.decode("cp1252", errors="replace")
     return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+
+
+def parse_toml(content: str) -> dict[str, Any]:
+    """The depth is checked first: tomllib's memory grows with the square of a dotted key's."""
+    depth = dots = 0
+    for match in _TOML_TOKEN.finditer(content):
+        if match["huge"]:
+            raise InputError("a number may have 1,000 digits at most.")
+        token = match[0]
+        depth += (token in "[{") - (token in "]}")
+        dots = 0 if token in ",=\n" else dots + (token == ".")
+        check_depth(depth + dots)
+    table = tomllib.loads(content)
+    check_nesting(list(table.values()))
+    return table
+
+
+def parse_json(content: str | bytes) -> Any:
+    """Nesting that is too deep is a ValueError, like any other damage."""
+    try:
+        check_nesting(value := json.loads(content))
+    except (RecursionError, InputError):
+        raise ValueError("it is nested too deep") from None
+    return value
 
 
 def _wide_encoding(raw: bytes) -> str | None:

@@ -1,5 +1,6 @@
 """Turning what a user typed into a value of the type that a setting or a parameter declares."""
 
+import itertools
 import math
 import numbers
 import os
@@ -9,13 +10,17 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from mpifed.core.errors import InputError
+from mpifed.core.limits import MAX_ITEMS, MAX_REPEATS, MAX_WHOLE, shown
 
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 @dataclass(frozen=True)
 class Range:
-    """Bounds for a number, given as `Annotated[float, Range(0, 1)]`."""
+    """Bounds for a number, given as `Annotated[float, Range(0, 1)]`.
+
+    A whole number with no `high` is held to MAX_WHOLE.
+    """
 
     low: float
     high: float = math.inf
@@ -34,6 +39,7 @@ class Range:
 
 Count = Annotated[int, Range(1)]
 Whole = Annotated[int, Range(0)]
+Repeats = Annotated[int, Range(1, MAX_REPEATS)]
 Positive = Annotated[float, Range(0, open_low=True)]
 NonNegative = Annotated[float, Range(0)]
 Share = Annotated[float, Range(0, 1)]
@@ -49,8 +55,8 @@ def convert(value: Any, hint: Any, what: str) -> Any:
         return _convert(value, hint)
     except InputError as error:
         raise InputError(f"{what}: {error}") from None
-    except (TypeError, ValueError, OverflowError):
-        raise InputError(f"{what} must be {describe(hint)}, not {value!r}.") from None
+    except (TypeError, ValueError, OverflowError, RecursionError):
+        raise InputError(f"{what} must be {describe(hint)}, not {shown(value)}.") from None
 
 
 def describe(hint: Any) -> str:
@@ -73,6 +79,8 @@ def _convert(value: Any, hint: Any) -> Any:
         number = _convert(value, arguments[0])
         if number not in arguments[1]:
             raise ValueError
+        if arguments[0] is int and arguments[1].high == math.inf and number > MAX_WHOLE:
+            raise InputError(f"{shown(value)} is above the limit of {MAX_WHOLE:,}.")
         return number
     if origin in (Union, types.UnionType):
         return None if value is None and type(None) in arguments else _first_fit(value, arguments)
@@ -101,7 +109,10 @@ def _items(value: Any) -> Iterable[Any]:
     if isinstance(value, str):
         inner = value.strip().removeprefix("[").removesuffix("]")
         return [item.strip().strip("'\"") for item in inner.split(",") if item.strip()]
-    return value if isinstance(value, Iterable) else [value]
+    items = list(itertools.islice(value, MAX_ITEMS + 1)) if isinstance(value, Iterable) else [value]
+    if len(items) > MAX_ITEMS:
+        raise InputError(f"a list may have {MAX_ITEMS:,} items at most.")
+    return items
 
 
 def _scalar(value: Any, hint: Any) -> Any:

@@ -10,6 +10,7 @@ from stat import S_IFDIR, S_IFMT, S_IFREG
 from typing import IO
 
 from mpifed.core.errors import InputError
+from mpifed.core.heartbeat import beat
 from mpifed.core.progress import progress
 
 SUFFIXES = (".tar", ".tar.gz", ".tar.bz2", ".zip", ".lzma")
@@ -26,12 +27,13 @@ def unpack(
     """Write the archive's files, at most `limit` bytes in all, under `folder`.
 
     `rename` gives each its path there, or None to leave it out. A failure leaves part of the
-    files behind, so `folder` should be a draft.
+    files behind, so `folder` should be a draft. An error of the disk is raised as it is.
     """
     written = 0
     try:
         with progress(f"unpacking {archive.name}", None, "MB") as advance:
             for count, (name, content) in enumerate(_members(archive), 1):
+                beat()
                 if count > MAX_FILES:
                     raise InputError(f"{archive} holds more than the limit of {MAX_FILES:,} files.")
                 if (kept := rename(name)) is None:
@@ -44,9 +46,10 @@ def unpack(
                             )
                         file.write(block)
                         advance(len(block) / 1e6)
+                        beat()
     except (OSError, *_DAMAGE) as error:
         if getattr(error, "errno", None):  # the disk's fault; gzip and bz2 give no number
-            raise InputError(f"cannot unpack {archive} into {folder}: {error}.") from None
+            raise
         cause = str(error).splitlines()[0].rstrip(":")
         raise InputError(f"{archive} is cut off, corrupt or no archive: {cause}.") from None
 
@@ -88,7 +91,7 @@ def _tar_members(archive: Path) -> _Members:
                 raise _not_plain(archive, member.name)
         # tarfile stops before the checksum at the end of a compressed stream
         while opened.fileobj and opened.fileobj.read(1 << 20):
-            pass
+            beat()
 
 
 def _not_plain(archive: Path, name: str) -> InputError:

@@ -3,16 +3,15 @@
 import hashlib
 import json
 import os
-import shutil
 import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-import filelock
 import platformdirs
 
-from mpifed.core.errors import InputError
+from mpifed.core import drafts
+from mpifed.core.errors import DiskFullError, InputError, disk_full
 
 _VERSION = 2  # raise it when the same files would be prepared differently
 
@@ -46,19 +45,19 @@ def entry(kind: str, key: Any, build: Callable[[Path], None]) -> Path:
     folder = _folder(kind, key)
     if folder.is_dir():
         return folder
-    draft = folder.with_suffix(".draft")
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(folder.with_suffix(".lock")):
+        with drafts.building(folder, f"prepare the data in {root()}"):
             if not folder.is_dir():
-                shutil.rmtree(draft, ignore_errors=True)
-                draft.mkdir()
-                try:
+                drafts.remove_left(folder)
+                with drafts.replacing(folder) as draft:
+                    draft.mkdir()
                     build(draft)
-                    draft.rename(folder)
-                finally:
-                    shutil.rmtree(draft, ignore_errors=True)
     except OSError as error:
+        if folder.is_dir():  # another process took over while this one stood still
+            return folder
+        if full := disk_full(error):
+            raise DiskFullError(full.problem, "Free some space, or set MPIFED_CACHE.") from None
         raise InputError(
             f"cannot prepare the data in {root()}: {error}. Set MPIFED_CACHE to another folder."
         ) from None

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from mpifed.core.heartbeat import beat
 from mpifed.core.progress import progress
 
 ANSWER_SECONDS = 6.0  # from looking up the host to the first line of its answer
@@ -58,6 +59,7 @@ def download(remote: Remote, name: str, folder: Path, limit: int) -> Path:
                     if file.tell() + len(block) > limit:
                         raise DownloadError(f"{url} is longer than the limit of {limit:,} bytes")
                     advance(file.write(block) / 1e6)
+                    beat()
 
     url = remote.address(name)
     pooch.get_logger().setLevel(logging.WARNING)

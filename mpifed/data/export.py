@@ -1,15 +1,16 @@
 """Writing a split out, in layouts that other tools and `--dataset` read."""
 
+import os
 import pickle
 import re
-import shutil
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-import h5py
 import numpy as np
 
-from mpifed.core.errors import InputError
+from mpifed.core import drafts
+from mpifed.core.errors import InputError, writing_in
+from mpifed.core.hdf5_writing import open_to_write
 from mpifed.core.progress import progress
 from mpifed.core.trees import Tree, take
 from mpifed.data import sidecar
@@ -30,17 +31,15 @@ def write_export(data: Federation, layout: str, out: Path) -> None:
     )
     digits = 0 if layout == "pk" else len(str(len(names) - 1))
     stored_names = names if keeps_names else [f"{i:0{digits}d}" for i in range(len(names))]
-    draft = out.absolute().with_name(f".draft-{out.absolute().name}")
-    try:
-        shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir(parents=True)
-        LAYOUTS[layout](data, stored_names, draft)
-        sidecar.write(draft, data.store, dict(zip(stored_names, names, strict=True)))
-        draft.replace(out)
-    except OSError as error:
-        raise InputError(f"cannot write {out}: {error}.") from None
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+    out = Path(os.path.abspath(out))
+    with writing_in(out, "Choose another --out."):
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with drafts.building(out, f"export to {out}"):
+            drafts.remove_left(out)
+            with drafts.replacing(out) as draft:
+                draft.mkdir()
+                LAYOUTS[layout](data, stored_names, draft)
+                sidecar.write(draft, data.store, dict(zip(stored_names, names, strict=True)))
 
 
 def _write_hdf5(data: Federation, names: Sequence[str], folder: Path) -> None:
@@ -49,10 +48,11 @@ def _write_hdf5(data: Federation, names: Sequence[str], folder: Path) -> None:
         "test": (data.store.test, _test_parts(data, names)),
     }
     for split, (examples, parts) in splits.items():
-        with h5py.File(folder / f"{split}.h5", "w", locking=False) as file:
+        with open_to_write(folder / f"{split}.h5") as (file, check):
             clients = file.create_group("examples")
             for name, rows in parts:
                 clients.create_group(name).update(_features(examples, rows))
+                check()
 
 
 def _write_npz(data: Federation, names: Sequence[str], folder: Path) -> None:

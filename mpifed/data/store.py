@@ -7,11 +7,13 @@ from collections import defaultdict
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from mpifed.core.errors import InputError
+from mpifed.core.heartbeat import beat
 from mpifed.core.progress import progress
 from mpifed.core.protocols import Head
 from mpifed.core.trees import Tree, from_json, leaves, map_tree, row_count, shaped_like, to_json
@@ -84,7 +86,14 @@ def write(folder: Path, source: Source, label: str) -> None:
         writer = _Writer(folder, files, label, {name: i for i, name in enumerate(source.clients)})
         for chunk in source.chunks:
             advance(writer.add(chunk))
+            beat()
     writer.finish(source.description)
+
+
+def save_array(path: Path, array: np.ndarray) -> None:
+    """`np.save` through Python's file: with C's, it can miss that the disk is full."""
+    with path.open("wb") as file:
+        np.save(SimpleNamespace(write=file.write), array)
 
 
 class _Writer:
@@ -130,7 +139,7 @@ class _Writer:
             for column in (self._columns["train.x0"], self._columns["test.x0"]):
                 column.shape += (1,) * (len(column.shape) == 2)  # grey images get their channel
         names = np.array(list(self._owners), str)
-        np.save(self._folder / "owners.npy", names)
+        save_array(self._folder / "owners.npy", names)
         meta = {
             "arrays": {n: (c.dtype.str, (c.rows, *c.shape)) for n, c in self._columns.items()},
             "heads": to_json(map_tree(Head.to_list, heads)),
@@ -193,6 +202,7 @@ class _Writer:
                 data = np.frombuffer(piece, column.dtype).astype(np.uint8).data
                 new.write(data)
                 self._digests[key].update(data)
+                beat()
         narrow.replace(path)
         column.dtype = np.dtype(np.uint8)
 

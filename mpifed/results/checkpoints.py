@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
+from mpifed.core.drafts import replacing
 from mpifed.core.errors import InputError, TooNewError
 from mpifed.core.layout import Weights
 from mpifed.results import folder as names
-from mpifed.results import weight_files
-from mpifed.results.files import replacing
+from mpifed.results import state_files, weight_files
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,10 @@ def write(folder: Path, checkpoint: Checkpoint, *, keep_last: bool) -> None:
 
 
 def read(folder: Path) -> tuple[Checkpoint, str | None]:
-    """The newest whole checkpoint; and if that is the older one, a note that says why."""
+    """The newest whole checkpoint; and if that is the older one, a note that says why.
+
+    The files of the clients' states count as part of it.
+    """
     try:
         return _read(folder / names.CHECKPOINT), None
     except TooNewError:
@@ -52,5 +55,20 @@ def read(folder: Path) -> tuple[Checkpoint, str | None]:
         return older, f"{damage} Going on from the checkpoint of round {older.rounds_done}."
 
 
+def previous_files(folder: Path) -> set[str]:
+    """The files of clients' states that the older checkpoint needs, unless it is damaged."""
+    try:
+        older = _load(folder / names.PREVIOUS_CHECKPOINT)
+    except InputError:
+        return set()
+    return state_files.files_of(state_files.unpack(older.part(state_files.OWNER)))
+
+
 def _read(path: Path) -> Checkpoint:
+    checkpoint = _load(path)
+    state_files.check(path.parent, checkpoint.part(state_files.OWNER))
+    return checkpoint
+
+
+def _load(path: Path) -> Checkpoint:
     return Checkpoint(*weight_files.read_weights(path), weight_files.read_state(path))

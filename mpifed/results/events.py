@@ -1,6 +1,7 @@
 """TensorBoard's event files: the numbers of rounds.csv, by round."""
 
 import math
+import struct
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,8 +9,9 @@ from typing import Any
 
 from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.proto.summary_pb2 import Summary
-from tensorboardX.record_writer import RecordWriter
+from tensorboardX.record_writer import masked_crc32c
 
+from mpifed.results.files import GrowingFile
 from mpifed.results.folder import EVENTS
 
 _PREFIX = "events.out.tfevents"
@@ -22,7 +24,7 @@ class EventFile:
         (folder / EVENTS).mkdir(exist_ok=True)
         for earlier in (folder / EVENTS).glob(f"{_PREFIX}.*.mpifed"):
             earlier.unlink()
-        self._writer = RecordWriter(str(folder / EVENTS / f"{_PREFIX}.{time.time():.6f}.mpifed"))
+        self._file = GrowingFile(folder / EVENTS / f"{_PREFIX}.{time.time():.6f}.mpifed")
         self._write(file_version="brain.Event:2")
 
     def add_round(self, row: Mapping[str, Any]) -> None:
@@ -34,10 +36,13 @@ class EventFile:
         self._write(step=int(row["round"]), summary=Summary(value=values))
 
     def flush(self) -> None:
-        self._writer.flush()
+        self._file.sync()
 
     def close(self) -> None:
-        self._writer.close()
+        self._file.close()
 
     def _write(self, **fields: Any) -> None:
-        self._writer.write(Event(wall_time=time.time(), **fields).SerializeToString())
+        """Add a TFRecord: the length and the content, each with its checksum."""
+        event = Event(wall_time=time.time(), **fields).SerializeToString()
+        parts = (struct.pack("<Q", len(event)), event)
+        self._file.add(b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in parts))

@@ -4,30 +4,17 @@ import csv
 import io
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from mpifed.core import leases
+from mpifed.core.drafts import replacing
+from mpifed.core.errors import naming_file
+
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
-
-
-@contextmanager
-def replacing(path: Path, *, durable: bool = False) -> Iterator[Path]:
-    """A draft that takes the place of `path` once the block has ended without an error."""
-    draft = path.with_name(f".draft-{path.name}")
-    try:
-        draft.unlink(missing_ok=True)
-        yield draft
-        if durable:
-            flush(draft)
-        draft.replace(path)
-        if durable:
-            flush(path.parent)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str, *, durable: bool = False) -> None:
@@ -53,6 +40,34 @@ def csv_text(rows: Iterable[Sequence[Any]], whole_numbers_from: int | None = Non
     return buffer.getvalue()
 
 
+class GrowingFile:
+    """A file that grows by whole records: one that finds no room is taken back."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._file = path, path.open("ab", buffering=0)
+
+    def add(self, record: str | bytes) -> None:
+        leases.confirm()
+        rest = data = (
+            record.encode(errors="backslashreplace") if isinstance(record, str) else record
+        )
+        try:
+            while rest:
+                rest = rest[self._file.write(rest) :]
+        except OSError:
+            with naming_file(self._path):
+                self._file.truncate(self._file.seek(0, os.SEEK_END) - (len(data) - len(rest)))
+                raise
+
+    def sync(self) -> None:
+        if not self._file.closed:
+            with naming_file(self._path):
+                os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        self._file.close()
+
+
 class Table:
     """A CSV file that grows by rows. It is made when the first row comes.
 
@@ -61,28 +76,31 @@ class Table:
 
     def __init__(self, path: Path, columns: Sequence[str]) -> None:
         self._path, self.columns = path, columns
-        self._file: io.TextIOWrapper | None = None
+        self._file: GrowingFile | None = None
 
     def append(self, rows: Iterable[Mapping[str, Any]]) -> None:
         if self._file is None:
-            self._file = self._path.open("a+", encoding="utf-8", errors="backslashreplace")
-            self._file.seek(0)
-            if header := self._file.readline():
+            if header := self._header():
                 by_cell = {_cell(column): column for column in self.columns}
                 self.columns = [by_cell.get(cell, cell) for cell in next(csv.reader([header]))]
-                self._file.seek(0, os.SEEK_END)
             else:
-                self._file.write(csv_text([self.columns]))
-        self._file.write(csv_text([row.get(key) for key in self.columns] for row in rows))
-        self._file.flush()
+                write_text(self._path, csv_text([self.columns]))
+            self._file = GrowingFile(self._path)
+        self._file.add(csv_text([row.get(key) for key in self.columns] for row in rows))
 
     def sync(self) -> None:
-        if self._file and not self._file.closed:
-            os.fsync(self._file.fileno())
+        if self._file:
+            self._file.sync()
 
     def close(self) -> None:
         if self._file:
             self._file.close()
+
+    def _header(self) -> str:
+        if not self._path.exists():
+            return ""
+        with self._path.open(encoding="utf-8", errors="backslashreplace") as file:
+            return file.readline()
 
 
 def _cell(value: Any) -> Any:
@@ -91,11 +109,3 @@ def _cell(value: Any) -> Any:
     if isinstance(value, float | np.floating):
         return "" if math.isnan(value) else float(value)
     return value
-
-
-def flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

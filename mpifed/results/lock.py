@@ -1,18 +1,17 @@
 """Keeping a second job out of a results folder that is in use."""
 
-import fcntl
-import os
-import socket
+import sys
 import time
-import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
 
-from mpifed.core.errors import InputError
+from mpifed.core import leases
+from mpifed.core.errors import InputError, writing_in
+from mpifed.core.heartbeat import beat
 
-# mpirun returns while its killed ranks still free their memory, and a lock goes only after that.
+LEASE = ".in-use"
+# mpirun returns while its killed ranks still free their memory, and they end only after that.
 PATIENCE_SECONDS = 3.0
 
 
@@ -22,32 +21,23 @@ class InUseError(InputError):
 
 @contextmanager
 def holding(folder: Path, patience: float = PATIENCE_SECONDS) -> Iterator[None]:
-    """The kernel drops the lock when its holder dies, so a killed job leaves none behind."""
+    """Hold the folder's lease. That of a job killed on another host is waited out."""
+    with writing_in(folder):
+        lease = leases.Lease(folder / LEASE)
+        _take(lease, folder, time.monotonic() + patience)
     try:
-        file = (folder / ".lock").open("a+b", buffering=0)
-    except OSError as error:
-        raise InputError(f"cannot write in {folder}: {error.strerror}.") from None
-    with file:
-        try:
-            _lock(file, patience)
-        except BlockingIOError:
-            file.seek(0)
-            holder = file.read().decode(errors="replace") or "another job"
-            raise InUseError(f"{folder} is in use by {holder}. Wait for it, or end it.") from None
-        except OSError:  # such as Lustre mounted without flock
-            warnings.warn(f"{folder} cannot be locked: keep a second job out of it.", stacklevel=1)
-        with suppress(OSError):  # a full disk is reported by the first write that matters
-            file.truncate(0)
-            file.write(f"process {os.getpid()} on {socket.gethostname()}".encode())
         yield
+    finally:
+        lease.release()
 
 
-def _lock(file: BinaryIO, patience: float) -> None:
-    deadline = time.monotonic() + patience
-    while True:
-        try:
-            return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            if time.monotonic() >= deadline:
-                raise
+def _take(lease: leases.Lease, folder: Path, deadline: float) -> None:
+    note_due = time.monotonic() + 2 * leases.WATCH_SECONDS
+    while not lease.take():
+        if lease.rival_lives and time.monotonic() >= deadline:
+            raise InUseError(f"{folder} is in use by {lease.rival}. Wait for it, or end it.")
+        if time.monotonic() >= note_due:
+            note_due += leases.EXPIRY_SECONDS
+            print(f"waiting for the lease of {lease.rival} to expire", file=sys.stderr, flush=True)
+        beat()
         time.sleep(0.05)

@@ -13,6 +13,7 @@ from typing import Any
 import tomli_w
 
 from mpifed.core import user_code
+from mpifed.core.drafts import replacing
 from mpifed.core.settings import FIELDS, Settings
 from mpifed.core.specs import Spec
 from mpifed.results.files import write_text
@@ -69,7 +70,8 @@ def fingerprint_code(settings: Settings) -> dict[str, str]:
 def copy_code(folder: Path, settings: Settings) -> None:
     for copy, source in _sources(settings).items():
         (folder / copy).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(source, folder / copy)
+        with replacing(folder / copy) as draft:
+            shutil.copyfile(source, draft)
 
 
 def versions() -> dict[str, str]:

@@ -4,10 +4,11 @@ import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
+from mpifed.core import drafts
 from mpifed.results import folder as names
-from mpifed.results.files import Table, whole_lines, write_text
+from mpifed.results.files import GrowingFile, Table, whole_lines, write_text
 
 TIME_LOGS = ("fed-comp-time", "fed-comm-time", "fed-wait-time")
 LOGS = (
@@ -42,19 +43,19 @@ class LogFiles:
     def __init__(self, folder: Path, rank: int, logs: Sequence[str], lines_before: int = 0) -> None:
         self._paths = {name: names.rank_log(folder, rank, name) for name in logs}
         self._lines_before = lines_before
-        self._files: dict[str, TextIO] = {}
+        self._files: dict[str, GrowingFile] = {}
 
     def open(self) -> None:
         for name, path in self._paths.items():
-            self._files[name] = path.open("a", buffering=1)
+            self._files[name] = GrowingFile(path)
             # Line n is round n, also for a rank that joins at a resume.
-            self._files[name].write("nan\n" * (self._lines_before - len(whole_lines(path))))
+            self._files[name].add("nan\n" * (self._lines_before - len(whole_lines(path))))
 
     def add(self, values: Mapping[str, float]) -> None:
         if not self._files:
             self.open()
         for name, file in self._files.items():
-            file.write(f"{values.get(name, math.nan):.18e}\n")
+            file.add(f"{values.get(name, math.nan):.18e}\n")
 
     def close(self) -> None:
         for file in self._files.values():
@@ -84,6 +85,12 @@ def rewind(folder: Path, rounds_done: int) -> None:
 
     The logs of ranks that have left the job are filled up with nan.
     """
+    # Deleting comes first, as it makes room for the rest.
+    for draft in [*folder.glob(f"{drafts.PREFIX}*"), *folder.glob(f"*/{drafts.PREFIX}*")]:
+        drafts.remove(draft)
+    for file in list(folder.glob("*/round-*")):
+        if _round_of(file.name.removeprefix("round-")) > rounds_done:
+            file.unlink()
     for log in [*folder.glob("r*-fed-*.log"), *folder.glob("r*-local-*.log")]:
         _keep(log, (whole_lines(log) + ["nan"] * rounds_done)[:rounds_done])
     tables = [folder / name for name in names.BY_ROUND]
@@ -91,11 +98,6 @@ def rewind(folder: Path, rounds_done: int) -> None:
     for table in filter(Path.exists, tables):
         lines = whole_lines(table)
         _keep(table, lines[:1] + [row for row in lines[1:] if _round_of(row) <= rounds_done])
-    for draft in [*folder.glob(".draft-*"), *folder.glob("*/.draft-*")]:
-        draft.unlink(missing_ok=True)
-    for file in list(folder.glob("*/round-*")):
-        if _round_of(file.name.removeprefix("round-")) > rounds_done:
-            file.unlink()
 
 
 def _round_of(text: str) -> float:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import quote, unquote
@@ -10,9 +10,10 @@ from urllib.parse import quote, unquote
 import h5py
 import numpy as np
 
+from mpifed.core.drafts import replacing
 from mpifed.core.errors import InputError, check_format, one_line
+from mpifed.core.hdf5_writing import open_to_write
 from mpifed.core.layout import Layout, Tensor, Weights
-from mpifed.results.files import replacing
 
 FORMAT = 1
 
@@ -25,7 +26,7 @@ def write_weights(path: Path, weights: Weights, rounds_done: int) -> None:
 
 def dump(path: Path, weights: Weights, rounds_done: int, state: Mapping[str, np.ndarray]) -> None:
     """`state` is the rest of what a checkpoint holds."""
-    with _create(path, rounds_done) as file:
+    with _create(path, rounds_done) as (file, _):
         for name, array in state.items():
             key = quote(name, safe=":")
             file.create_dataset(f"state/{key}", data=array, fletcher32=array.size > 1)
@@ -67,7 +68,7 @@ def add_update(
 ) -> None:
     """Add a client's update to a rank's part of the round's file."""
     part.parent.mkdir(exist_ok=True)
-    with h5py.File(part, "a", locking=False) as file:
+    with open_to_write(part, adding=True) as (file, _):
         group = file.create_group(str(client))
         group.attrs.update(facts)
         _write_tensors(group, layout, layout.unflatten(update))
@@ -80,12 +81,13 @@ def update_part(path: Path, rank: int) -> Path:
 def merge_updates(path: Path, ranks: list[int], number: int) -> None:
     """Join the ranks' parts, so that the file does not tell who trained which client."""
     path.parent.mkdir(exist_ok=True)
-    with replacing(path) as draft, _create(draft, number) as merged:
+    with replacing(path) as draft, _create(draft, number) as (merged, check):
         clients = merged.create_group("clients")
         for part in filter(Path.exists, (update_part(path, rank) for rank in ranks)):
             with h5py.File(part, "r", locking=False) as file:
                 for client in file:
                     file.copy(client, clients)
+                    check()
             part.unlink()
 
 
@@ -116,12 +118,11 @@ def _read_tensors(group: h5py.Group) -> list[np.ndarray]:
 
 
 @contextmanager
-def _create(path: Path, number: int) -> Iterator[h5py.File]:
-    # Through a Python file: HDF5 then needs no lock, and a full disk is a plain OSError.
+def _create(path: Path, number: int) -> Iterator[tuple[h5py.File, Callable[[], None]]]:
     # This version of HDF5's format has checksums on attributes and structure.
-    with path.open("w+b") as raw, h5py.File(raw, "w", libver=("v110", "v110")) as file:
+    with open_to_write(path, libver=("v110", "v110")) as (file, check):
         file.attrs.update(format=FORMAT, round=number)
-        yield file
+        yield file, check
 
 
 @contextmanager

@@ -70,7 +70,7 @@ def _has_examples(path: Path) -> bool | None:
     if layout.head(path, len(_SIGNATURE)) != _SIGNATURE:
         return None
     try:
-        with h5py.File(path, "r") as file:
+        with h5py.File(path, "r", locking=False) as file:
             return isinstance(file.get("examples"), h5py.Group)
     except (OSError, RuntimeError, KeyError):
         return None
@@ -82,7 +82,7 @@ def _examples(path: Path) -> Iterator[h5py.h5g.GroupID]:
     try:
         if path.stat().st_size == 0:
             raise InputError(f"{path} is empty.")
-        with h5py.File(path, "r") as file:
+        with h5py.File(path, "r", locking=False) as file:
             if not isinstance(examples := file.get("examples"), h5py.Group):
                 raise InputError(f"{path} is not in TFF's layout: it has no group 'examples'.")
             yield examples.id

@@ -5,19 +5,22 @@ never changed, so a checkpoint only has to name it.
 """
 
 import io
+import os
 import threading
+import zipfile
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from mpifed.core.errors import InputError, RunError
+from mpifed.core.drafts import flush, replacing
+from mpifed.core.errors import RunError, one_line
+from mpifed.core.heartbeat import beat
 from mpifed.methods.views import State
+from mpifed.results import checkpoints, state_files
 from mpifed.results import folder as names
-from mpifed.results.files import flush
-
-Entry = bytes | str
+from mpifed.results.state_files import Entry
 
 _loading = threading.Lock()  # NumPy parses headers with `ast`, which threads break in Python 3.11
 
@@ -52,8 +55,11 @@ class WorkerStates:
         if (entry := self._entries.get(client)) is None:
             return {}
         source = io.BytesIO(entry) if isinstance(entry, bytes) else self._folder / entry
-        with _loading, np.load(source, allow_pickle=False) as arrays:
-            return {name.removeprefix("_"): array for name, array in arrays.items()}
+        try:
+            with _loading, np.load(source, allow_pickle=False) as arrays:
+                return {name.removeprefix("_"): array for name, array in arrays.items()}
+        except (OSError, EOFError, ValueError, zipfile.BadZipFile) as error:
+            raise RunError(f"{source} is damaged ({one_line(error)}).") from None
 
     def put(self, client: int, state: State) -> None:
         if not state and client not in self._entries:
@@ -68,7 +74,8 @@ class WorkerStates:
         if not fits:
             entry = f"{self._stamp}-client{client}.npz"
             self._folder.mkdir(exist_ok=True)
-            (self._folder / entry).write_bytes(buffer.getbuffer())
+            with replacing(self._folder / entry) as draft:
+                draft.write_bytes(buffer.getbuffer())
         self.changed[client] = entry
 
 
@@ -77,11 +84,15 @@ class ClientStates:
 
     def __init__(self, folder: Path, budget: int, stored: Mapping[str, np.ndarray]) -> None:
         self._folder, self._budget = folder / names.CLIENT_STATE, budget
-        self._entries = entries_in(stored)
+        self._entries = state_files.unpack(stored)
         self._pending: dict[int, Entry] = {}
         self._dropped: list[Entry | None] = []
         self._used = sum(map(_size, self._entries.values()))
         self._checkpointed: list[set[str]] = []  # the files of the last two checkpoints
+        if self._folder.is_dir():  # an earlier job may have left files that no checkpoint names
+            self._checkpointed = [checkpoints.previous_files(folder)]
+            for name in set(os.listdir(self._folder)) - self._files() - self._checkpointed[0]:
+                (self._folder / name).unlink()
 
     def shard(self, clients: Iterable[int], ranks: int) -> StateShard:
         entries = {c: entry for c in clients if (entry := self._newest(c)) is not None}
@@ -102,17 +113,10 @@ class ClientStates:
 
     def for_checkpoint(self) -> dict[str, np.ndarray]:
         """The committed states as arrays, after their files have been flushed."""
-        if not self._entries:
-            return {}
         for name in self._files().difference(*self._checkpointed):
             flush(self._folder / name)
-        blobs = [e.encode() if isinstance(e, str) else e for e in self._entries.values()]
-        return {
-            "ids": np.array(list(self._entries)),
-            "is_file": np.array([isinstance(entry, str) for entry in self._entries.values()]),
-            "ends": np.cumsum([len(blob) for blob in blobs]),
-            "bytes": np.frombuffer(b"".join(blobs), np.uint8),
-        }
+            beat()
+        return state_files.pack(self._entries)
 
     def note_checkpoint(self) -> None:
         """Delete the files that only the checkpoint before the last two named."""
@@ -122,24 +126,10 @@ class ClientStates:
                 (self._folder / name).unlink(missing_ok=True)
 
     def _files(self) -> set[str]:
-        return {entry for entry in self._entries.values() if isinstance(entry, str)}
+        return state_files.files_of(self._entries)
 
     def _newest(self, client: int) -> Entry | None:
         return self._pending.get(client, self._entries.get(client))
-
-
-def entries_in(stored: Mapping[str, np.ndarray]) -> dict[int, Entry]:
-    if not stored:
-        return {}
-    blobs = (part.tobytes() for part in np.split(stored["bytes"], stored["ends"][:-1]))
-    rows = zip(stored["ids"].tolist(), stored["is_file"], blobs, strict=True)
-    return {client: Path(blob.decode()).name if is_file else blob for client, is_file, blob in rows}
-
-
-def check_files(folder: Path, stored: Mapping[str, np.ndarray]) -> None:
-    for entry in entries_in(stored).values():
-        if isinstance(entry, str) and not (path := folder / names.CLIENT_STATE / entry).is_file():
-            raise InputError(f"{path} is missing, so the run cannot be resumed.")
 
 
 def _size(entry: Entry | None) -> int:

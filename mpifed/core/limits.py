@@ -1,0 +1,41 @@
+"""The limits on what a user gives, so that an absurd size is refused before it costs anything."""
+
+import reprlib
+from typing import Any
+
+from mpifed.core.errors import InputError
+
+MAX_WHOLE = 10**9  # for a whole number whose type names no limit of its own
+MAX_REPEATS = 10**5  # of a loop inside a round or a study, such as a rule's iterations
+MAX_STEPS = 10**7  # of one client in one round
+MAX_ITEMS = 10**7  # of a list: one for each client
+MAX_DEPTH = 32  # of lists and tables inside each other
+MAX_SPEC_LENGTH = 1 << 17  # what Linux allows a word of a command line
+
+_short = reprlib.Repr()
+_short.maxlevel, _short.maxstring, _short.maxother = 2, 120, 120
+
+
+def check_depth(depth: int) -> None:
+    if depth > MAX_DEPTH:
+        raise InputError(f"lists and tables may be nested {MAX_DEPTH} deep at most.")
+
+
+def check_nesting(value: Any) -> None:
+    """Refuse lists and dicts that are nested too deep, or that hold themselves."""
+    level, depth = [value], 0
+    while level := list({id(v): v for v in level if isinstance(v, list | tuple | dict)}.values()):
+        check_depth(depth := depth + 1)
+        level = [item for own in level for item in (own.values() if isinstance(own, dict) else own)]
+
+
+def shown(value: Any) -> str:
+    """A value's `repr` for a message, short however large the value is.
+
+    >>> shown([[[[1]]], *range(100)])
+    '[[[...]], 0, 1, 2, 3, 4, ...]'
+    """
+    try:
+        return " ".join(_short.repr(value).splitlines())
+    except ValueError:  # Python refuses to print it
+        return "a number of thousands of digits"

@@ -1,0 +1,53 @@
+"""The clients' states in a checkpoint: each is the bytes of an .npz, or the name of such a file."""
+
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from mpifed.core.errors import InputError, one_line
+from mpifed.core.heartbeat import beat
+from mpifed.results import folder as names
+
+OWNER = "clients"  # of their part of a checkpoint
+
+Entry = bytes | str
+
+
+def pack(entries: Mapping[int, Entry]) -> dict[str, np.ndarray]:
+    if not entries:
+        return {}
+    blobs = [entry.encode() if isinstance(entry, str) else entry for entry in entries.values()]
+    return {
+        "ids": np.array(list(entries)),
+        "is_file": np.array([isinstance(entry, str) for entry in entries.values()]),
+        "ends": np.cumsum([len(blob) for blob in blobs]),
+        "bytes": np.frombuffer(b"".join(blobs), np.uint8),
+    }
+
+
+def unpack(stored: Mapping[str, np.ndarray]) -> dict[int, Entry]:
+    if not stored:
+        return {}
+    blobs = (part.tobytes() for part in np.split(stored["bytes"], stored["ends"][:-1]))
+    rows = zip(stored["ids"].tolist(), stored["is_file"], blobs, strict=True)
+    return {client: Path(blob.decode()).name if is_file else blob for client, is_file, blob in rows}
+
+
+def files_of(entries: Mapping[int, Entry]) -> set[str]:
+    return {entry for entry in entries.values() if isinstance(entry, str)}
+
+
+def check(folder: Path, stored: Mapping[str, np.ndarray]) -> None:
+    """Read each file that a checkpoint names, against the checksums in it."""
+    for name in sorted(files_of(unpack(stored))):
+        if not (path := folder / names.CLIENT_STATE / name).is_file():
+            raise InputError(f"there is no file {path}.")
+        try:
+            with zipfile.ZipFile(path) as archive:
+                if member := archive.testzip():
+                    raise ValueError(f"{member} does not match its checksum")
+        except Exception as error:  # zipfile raises many types for a damaged header
+            raise InputError(f"{path} is damaged ({one_line(error)}).") from None
+        beat()
