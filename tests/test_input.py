@@ -8,6 +8,7 @@ from support import USER_CODE, own, python
 from mpifed.cli.main import main
 from mpifed.core import user_code
 from mpifed.core.config import read_config
+from mpifed.core.errors import InputError
 from mpifed.core.settings import FIELDS, Settings, flag, overlay, parse_values
 from mpifed.core.specs import Spec
 
@@ -17,6 +18,15 @@ WRONG_FLAGS = [
     (["--rounds"], "expected one argument"),
     (["--rounds", "0"], "--rounds must be a whole number (at least 1), not '0'"),
     (["--rounds", "2.5"], "whole number"),
+    (["--batch-size", "1" + "0" * 20], "above the limit of 1,000,000,000"),
+    (["--epochs", "1e12"], "above the limit of 1,000,000,000"),
+    (["--epochs", "1e9"], "steps a round, and may take 10,000,000"),
+    (["--edge-rounds", "1e6"], "at most 100,000"),
+    (["--algorithm", "fedbuff:buffer=1000000"], "at most 100,000"),
+    (["--timeout", "9" * 400 + "h"], "such as 90s"),
+    (["--model", "mlp:hidden=" + "[" * 2000 + "]" * 2000], "nested 32 deep"),
+    (["--optimizer", "sgd:a={" + "a." * 2000 + "a=1}"], "nested 32 deep"),
+    (["--optimizer", "sgd:a=0x" + "f" * 5000], "1,000 digits"),
     (["--lr", "nan"], "finite"),
     (["--lr", "-1"], "at least 0"),
     (["--clients", "many"], "'workers'"),
@@ -115,12 +125,57 @@ def test_a_config_file_reads_alike_in_any_encoding(tmp_path, encoding):
         ("rounds = true", "whole number"),
         ("[optimizer]\nmomentum = 0.9", "needs the name"),
         ('model = "<python Sequential>"', "pass it again"),
+        ("seed = " + "[" * 5000, "nested 32 deep"),
+        ("seed = " + "{a=" * 5000, "nested 32 deep"),
+        ("a." * 300_000 + "b = 1", "nested 32 deep"),
+        ("[" + "a." * 20 + "a]\n" + "b." * 20 + "b = 1", "nested 32 deep"),
+        ("seed = " + "9" * 5000, "1,000 digits"),
+        ('name = "' + '\\"' * 300_000, "not valid TOML"),
+        ("model = '" + "x" * 200_000 + "'", "131,072 characters"),
+        ("rounds = [" + "1," * 5000 + "]", "not [1, 1, 1, 1, 1, 1, ...]."),
     ],
+    ids=lambda case: case[:20],
 )
 def test_a_wrong_config_file_is_explained(tmp_path, capsys, text, message):
     (tmp_path / "run.toml").write_text(text)
     assert main(["train", "--config", str(tmp_path / "run.toml")]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_brackets_and_dots_count_only_outside_strings_and_comments(tmp_path):
+    text = "[." * 50
+    weights = ", ".join(["0.5"] * 50)
+    content = f'name = \'{text}\' # {text}\nresults = "\\"{text}"\nclass_weight = [{weights}]'
+    (tmp_path / "run.toml").write_text(content)
+    expected = {"name": text, "results": f'"{text}', "class_weight": (0.5,) * 50}
+    assert read_config(tmp_path / "run.toml") == expected
+
+
+def test_endless_python_values_are_refused():
+    ring = []
+    ring.append(ring)
+    for wrong in ({"model": {"name": "mlp", "hidden": ring}}, {"seed": ring}, {"seed": 10**5000}):
+        with pytest.raises(InputError, match=r"nested 32 deep|must be a whole number"):
+            parse_values(wrong)
+
+
+@pytest.mark.parametrize("depth", [100, 100_000])
+@pytest.mark.parametrize("file", ["run.json", "sweep.json"])
+def test_a_nested_json_file_counts_as_damaged(tmp_path, capsys, file, depth):
+    (tmp_path / file).write_text("[" * depth + "]" * depth)
+    assert main(["plot", str(tmp_path)]) == 2
+    assert "nested too deep" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "axes",
+    [f"seed = {list(range(30_000))}", "\n".join(f"algorithm.a{n} = [1, 2]" for n in range(200))],
+    ids=["values", "keys"],
+)
+def test_a_huge_grid_is_refused_before_it_is_read(tmp_path, capsys, axes):
+    (tmp_path / "grid.toml").write_text(f"[sweep]\n{axes}")
+    assert main(["sweep", str(tmp_path / "grid.toml")]) == 2
+    assert "100 keys and 20,000 values at most" in capsys.readouterr().err
 
 
 def test_flags_win_over_a_config_file_and_displace_their_alternative():

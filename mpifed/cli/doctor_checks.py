@@ -13,7 +13,7 @@ from mpifed.cluster import launcher, placement, resources
 from mpifed.cluster.library import HOW_TO_INSTALL
 from mpifed.cluster.world import World
 from mpifed.core.config import absolute
-from mpifed.core.errors import InputError, one_line
+from mpifed.core.errors import DiskFullError, InputError, disk_full, one_line, writing_in
 from mpifed.core.settings import Settings
 from mpifed.engine import backends
 from mpifed.runtime.setup.trainer import device_of, resolve_engine
@@ -40,7 +40,7 @@ def examine(world: World, settings: Settings) -> Iterator[Finding]:
         try:
             for is_fine, text in check(world, settings):
                 yield Finding("ok" if is_fine else "warn", topic, text)
-        except InputError as error:
+        except (InputError, DiskFullError) as error:
             yield Finding("FAIL", topic, str(error))
 
 
@@ -57,17 +57,15 @@ def _results(world: World, settings: Settings) -> Iterator[tuple[bool, str]]:
     is_new = not results.exists()
 
     def make_probe() -> Path:
-        try:
+        with writing_in(results):
             results.mkdir(parents=True, exist_ok=True)
             return Path(tempfile.mkdtemp(prefix=".doctor-", dir=results))
-        except OSError as error:
-            raise InputError(f"cannot write in {results}: {error.strerror}.") from None
 
     def sign() -> None:
         try:
             (probe / f"r{world.rank}").write_text("here")
         except OSError as error:
-            raise InputError(
+            raise disk_full(error) or InputError(
                 f"rank {world.rank} on {resources.host_name()} cannot write in rank 0's {results} "
                 f"({error.strerror}). Give --results a folder that all hosts share."
             ) from None

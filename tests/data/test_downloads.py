@@ -6,6 +6,7 @@ import io
 import lzma
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -18,7 +19,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
+from room import files_of_at_most
 
+from mpifed.cli.main import main
+from mpifed.core import leases
 from mpifed.core.errors import InputError
 from mpifed.data import archives, downloads, landmarks, named
 
@@ -127,7 +131,7 @@ def test_a_data_set_is_downloaded_once(mirror, data):
     assert fetch(data) == fetch(data)
     assert contents(data / "fashion-mnist") == SAMPLE
     assert sorted(mirror.asked) == sorted(f"/fashion-mnist/{name}" for name in SAMPLE)
-    assert not list(data.glob("*.partial"))
+    assert os.listdir(data) == ["fashion-mnist"]
 
 
 def test_a_downloaded_archive_is_unpacked(mirror, data):
@@ -166,7 +170,7 @@ def test_a_closed_port_fails_at_once(mirror, data, monkeypatch):
         deaf.bind(("127.0.0.1", 0))
         monkeypatch.setenv("MPIFED_MIRROR", f"http://127.0.0.1:{deaf.getsockname()[1]}")
         fetch(data)
-    assert [path.suffix for path in data.iterdir()] in ([], [".lock"])
+    assert not list(data.iterdir())
 
 
 def test_a_name_look_up_that_hangs_is_given_up(mirror, data, monkeypatch):
@@ -207,6 +211,33 @@ def test_a_killed_download_does_not_pass_for_complete(mirror, data):
         process.kill()
     assert not (data / "fashion-mnist").exists()
     mirror.faults.clear()
+    assert contents(fetch(data).path) == SAMPLE
+    assert os.listdir(data) == ["fashion-mnist"]
+
+
+def test_a_paused_download_is_taken_over_and_publishes_nothing(mirror, data, monkeypatch):
+    mirror.faults[LAST] = "stalled"
+    with fetch_in_a_process(data) as paused:
+        assert mirror.stalling.wait(20)
+        paused.send_signal(signal.SIGSTOP)
+        mirror.faults.clear()
+        monkeypatch.setattr(leases, "WATCH_SECONDS", 0)
+        monkeypatch.setattr(leases, "EXPIRY_SECONDS", 0)
+        try:
+            fetch(data)
+        finally:
+            paused.send_signal(signal.SIGCONT)
+            mirror.go_on.set()
+        paused.communicate()
+    assert contents(data / "fashion-mnist") == SAMPLE
+    assert len(mirror.asked) == len(SAMPLE) + 1
+
+
+def test_a_download_that_fills_the_disk_says_so_and_is_resumed(mirror, data, capsys):
+    with files_of_at_most(100_000):
+        status = main(["data", "fetch", "fashion-mnist", "--data-dir", str(data)])
+    assert status == 1 and "the disk is full" in capsys.readouterr().err
+    assert not (data / "fashion-mnist").exists()
     assert contents(fetch(data).path) == SAMPLE
 
 

@@ -1,3 +1,4 @@
+import fcntl
 import sqlite3
 from contextlib import closing
 
@@ -7,6 +8,7 @@ import pytest
 from data.reading import DAMAGE, joined, read, rewrite
 
 from mpifed.core.errors import InputError
+from mpifed.data import lookalikes
 from mpifed.data.readers import example_proto, tff
 
 WRITERS = {
@@ -154,6 +156,14 @@ def test_examples_are_parsed_as_tensorflow_writes_them(keras):
     parsed = example_proto.parse(example.SerializeToString())
     expected = {"f": [0.5, -2], "i": [-1, 2**40], "b": [b"\xff\0", b""]}
     assert {name: values.tolist() for name, values in parsed.items()} == expected
+
+
+def test_hdf5_is_read_without_a_lock(tmp_path):
+    path = write_hdf5(tmp_path, {"train": WRITERS, "test": WRITERS})
+    with path.open("rb") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)  # HDF5's own lock would now fail
+        assert [chunk.owners for chunk in read(tff, path)[1]] == ["w1", "w2"]
+        assert lookalikes.of_tff("shakespeare", [path]) == "emnist"
 
 
 def test_real_emnist(full_data):

@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from mpifed.core.errors import InputError
+from mpifed.core.errors import InputError, disk_full
 from mpifed.results import folder as names
 from mpifed.results import lock
 from mpifed.results.sweep import status_of
@@ -79,7 +79,12 @@ def attempting(home: Path) -> Iterator[None]:
     """Leave a trace of the attempt, unless it ends in good order."""
     with (home / _ATTEMPTS).open("a") as file:
         file.write(f"{rounds_done(home)}\n")
-    yield
+    try:
+        yield
+    except Exception as error:
+        if disk_full(error):  # no fault of the cell's
+            (home / _ATTEMPTS).unlink(missing_ok=True)
+        raise
     (home / _ATTEMPTS).unlink(missing_ok=True)
 
 
