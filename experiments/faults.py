@@ -73,7 +73,7 @@ class Campaign:
         return moment != "while starting" and self.is_checkpointing()
 
     def is_checkpointing(self) -> bool:
-        return any(self.scratch.glob("broken/*/.draft-checkpoint.h5"))
+        return any(self.scratch.glob("broken/*/.draft-*-checkpoint.h5"))
 
     def finish(self, results: str, ranks: int, rounds: int) -> mpifed.Run:
         job = self.start(results, ranks, rounds)

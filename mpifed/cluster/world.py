@@ -20,6 +20,7 @@ from mpifed.core.errors import (
     InputError,
     MpifedError,
     SharedError,
+    disk_full,
     foreign_traceback,
     one_line,
 )
@@ -200,11 +201,11 @@ class World:
         try:
             result = step()
         except InputError as error:
-            problem = InputError(str(error))
+            problem = disk_full(error) or InputError(str(error))
         except FAILURES as error:
             if not self._is_group:
                 raise
-            problem = SharedError(one_line(error), foreign_traceback(error))
+            problem = disk_full(error) or SharedError(one_line(error), foreign_traceback(error))
         self.barrier()
         outcomes = self.all_gather(problem or result is not None)
         if errors := {k: own for k, own in enumerate(outcomes) if isinstance(own, MpifedError)}:

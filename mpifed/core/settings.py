@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from mpifed.core.errors import InputError, suggest
 from mpifed.core.specs import Spec, Specs
-from mpifed.core.values import Count, NonNegative, Range, Whole, convert
+from mpifed.core.values import Count, NonNegative, Range, Repeats, Whole, convert
 
 MAX_CLIENTS = 10_000_000
 MAX_LANES = 4096
@@ -26,7 +26,7 @@ class Duration:
     @classmethod
     def parse(cls, value: Any) -> "Duration":
         match = re.fullmatch(r"(\d+\.?\d*) *(s|m|min|h)", str(value).strip())
-        if not match or float(match[1]) == 0:
+        if not match or not 0 < float(match[1]) < 1e15:
             raise ValueError
         return cls(float(match[1]) * {"s": 1, "m": 60, "h": 3600}[match[2][0]])
 
@@ -128,7 +128,7 @@ class Settings:
 
     algorithm: Spec = setting("method", Spec("fedavg"), "the federated algorithm")
     edges: Count = setting("method", 1, "edge servers, each averaging its own clients")
-    edge_rounds: Count = setting("method", 1, "rounds that the edges run between merges")
+    edge_rounds: Repeats = setting("method", 1, "rounds that the edges run between merges")
     edge_weights: Literal["size", "equal"] = setting("method", "size", "merge by size, or equal")
     local_baseline: bool = setting("method", False, "also train every client alone")
 

@@ -74,7 +74,7 @@ def _tff_features(file: Path) -> bytes:
     import h5py
 
     if h5py.is_hdf5(file):
-        with h5py.File(file, "r") as opened:
+        with h5py.File(file, "r", locking=False) as opened:
             return " ".join(next(iter(opened["examples"].values()))).encode()
     with closing(sqlite3.connect(f"{file.absolute().as_uri()}?immutable=1", uri=True)) as database:
         rows = database.execute("SELECT serialized_example_proto FROM examples LIMIT 1")

@@ -4,14 +4,12 @@ import importlib
 import os
 import shutil
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, cast
 
-import filelock
-
+from mpifed.core import drafts, leases
 from mpifed.core.errors import InputError
 from mpifed.data import archives, cache
 from mpifed.data.downloads import DownloadError, Remote, check_online, download
@@ -116,7 +114,7 @@ class Published:
         try:
             check_online()
             target.parent.mkdir(parents=True, exist_ok=True)
-            with _locked(target):
+            with drafts.building(target, f"download {target}"):
                 if found := self._search(base):  # another process was first
                     return found
                 if not _can_fill(target):
@@ -130,7 +128,7 @@ class Published:
 
     def _fill(self, target: Path) -> None:
         """Work beside `target`, which appears with one rename. A later try resumes the work."""
-        work = target.with_name(f".{target.name}.partial")
+        work = next(drafts.take_over(target), None) or drafts.draft_of(target)
         # Two levels down, where no reader that is given the data directory will come across it
         scratch, data = work / "work" / "files", work / "work" / "data"
         self._check_space(work)
@@ -146,6 +144,7 @@ class Published:
                     shutil.copyfile(file, data / file.name)
             if self.add_rest:
                 self.add_rest(data, scratch)
+            leases.confirm()
             data.rename(target)
         finally:
             if not data.exists() or not any(scratch.iterdir()):
@@ -198,17 +197,3 @@ def _can_fill(target: Path) -> bool:
         return False
     existing = next(folder for folder in target.absolute().parents if os.path.exists(folder))
     return existing.is_dir() and os.access(existing, os.W_OK)
-
-
-@contextmanager
-def _locked(target: Path) -> Iterator[None]:
-    lock = filelock.FileLock(target.with_name(f".{target.name}.lock"))
-    try:
-        lock.acquire(timeout=2)
-    except filelock.Timeout:
-        print(f"waiting for another process to download {target}", file=sys.stderr, flush=True)
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()

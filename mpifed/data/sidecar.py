@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from mpifed.core.errors import InputError, check_format
+from mpifed.core.text import parse_json
 from mpifed.core.trees import Tree, leaves
 from mpifed.data.source import Chunk, Description, Source
 from mpifed.data.store import Store
@@ -66,7 +67,7 @@ def apply(path: Path, source: Source) -> Source:
 
 def _read(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())
+        content = parse_json(path.read_bytes())
         check_format(content["format"], FORMAT, path)
         model = Description(**content["description"]).model or ""
         if ".py" in model or ".keras" in model:  # a data file must not choose code to run

@@ -18,7 +18,7 @@ from mpifed.data import cache
 from mpifed.data.holdout import choose_holdout
 from mpifed.data.partitions import PARTITIONS, Parts
 from mpifed.data.partitions.resizing import resized
-from mpifed.data.store import Examples, Store
+from mpifed.data.store import Examples, Store, save_array
 
 DEFAULT_CLIENTS = 20
 MAX_COUNT_CELLS = 20_000_000  # clients × classes, for the table of label counts
@@ -121,7 +121,7 @@ def _write(folder: Path, parts: Parts, data: Examples, settings: Settings) -> No
         counts = np.bincount(cells, minlength=clients * classes)
         arrays["label_counts"] = counts.reshape(clients, classes).astype(np.int32)
     for name, array in arrays.items():
-        np.save(folder / f"{name}.npy", array)
+        save_array(folder / f"{name}.npy", array)
     (folder / "meta.json").write_text(json.dumps(meta))
 
 

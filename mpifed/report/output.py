@@ -26,7 +26,7 @@ class Output:
         self._written: dict[str, str] = {}
         self._stems: list[str] = []
         self._fonts = Fonts(warn)
-        with suppress(OSError, ValueError, TypeError):
+        with suppress(OSError, ValueError, TypeError, RecursionError):
             self._earlier = dict(json.loads((folder / PLOT_LIST).read_bytes()))
 
     def save(self, picture: Picture) -> tuple[str, bytes]:

@@ -18,6 +18,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter
 from matplotlib.transforms import Bbox
 from numpy.typing import ArrayLike
 
+from mpifed.core.drafts import replacing
 from mpifed.report.fonts import Fonts, any_weight
 
 # Okabe and Ito's palette, which stays distinct under colour blindness.
@@ -89,7 +90,8 @@ def frame_of(figure: Figure) -> Bbox:
 
 def save(figure: Figure, path: Path, fonts: Fonts) -> None:
     fonts.apply(figure)
-    figure.savefig(path, bbox_inches=frame_of(figure))
+    with replacing(path) as draft:
+        figure.savefig(draft, format=path.suffix[1:] or "png", bbox_inches=frame_of(figure))
 
 
 def whole_ticks() -> MaxNLocator:

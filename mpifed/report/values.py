@@ -17,7 +17,6 @@ from mpifed.report.style import (
     save,
     styled,
 )
-from mpifed.results.files import replacing
 from mpifed.results.reader import StoredRun
 
 _MOST_NAMED = 30  # more clients are sorted by value, and lose their names
@@ -31,8 +30,8 @@ def pictures(run: StoredRun, label: str) -> Iterator[Picture]:
 
 
 def write_chart(run: StoredRun, path: Path, note: Callable[[str], None]) -> None:
-    with styled(), replacing(path) as draft:
-        save(_figure_of(run), draft, Fonts(note))
+    with styled():
+        save(_figure_of(run), path, Fonts(note))
 
 
 def value_figure(table: pd.DataFrame, title: str) -> Figure:

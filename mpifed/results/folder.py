@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from mpifed.core.errors import InputError, check_format
+from mpifed.core.text import parse_json
 from mpifed.results import older_defaults
 from mpifed.results.files import write_text
 
@@ -105,7 +106,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 def read_json(path: Path, newest_format: int, required: Sequence[str]) -> dict[str, Any]:
     """Read a JSON file that has a format number, and refuse one that is damaged or too new."""
     try:
-        content = json.loads(path.read_bytes())
+        content = parse_json(path.read_bytes())
         check_format(content["format"], newest_format, path)
         if missing := [key for key in required if key not in content]:
             raise KeyError(missing[0])

@@ -1,6 +1,5 @@
 """What keeps any job from hanging or being lost: signals, the watchdog, one report of a failure."""
 
-import errno
 import shlex
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
@@ -17,9 +16,11 @@ from mpifed.cluster.world import World
 from mpifed.core.errors import (
     Abandoned,
     ClientError,
+    DiskFullError,
     InputError,
     RunError,
     Stopped,
+    disk_full,
     foreign_traceback,
     one_line,
 )
@@ -112,7 +113,7 @@ class GuardedRank:
                 watchdog.stopping.wait(5)
                 finish = Finish("stopped")
             except BaseException as error:
-                if isinstance(error, InputError) and not self.folder:
+                if isinstance(error, InputError) and not self.folder and not disk_full(error):
                     raise
                 failure = self.explain(error)
                 if world.size > 1:
@@ -164,10 +165,9 @@ class GuardedRank:
         when = self.whereabouts()
         if isinstance(error, ClientError) and error.__cause__:
             when, error = f"{when}, on client {error.client}", error.__cause__
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-            error = RunError(
-                f"the disk or the quota of {self.folder or 'the results'} is full. The last "
-                "checkpoint is whole: free some space, and go on with --resume."
-            )
+        if full := disk_full(error):
+            is_begun = self.folder and (self.folder / names.MANIFEST).exists()
+            advice = f"Free some space. {self.how_to_go_on()}"
+            error = DiskFullError(full.problem, advice) if is_begun else full
         message = f"rank {self.world.rank} failed {when}: {one_line(error)}"
         return Failure(message, foreign_traceback(error))

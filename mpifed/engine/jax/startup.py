@@ -46,8 +46,10 @@ def keep_programs_in(folder: Path) -> None:
     """Cache compiled programs on disk, unless the user has a folder for that already."""
     import jax
 
+    from mpifed.engine.jax import program_cache
+
     if jax.config.jax_compilation_cache_dir is None:
-        jax.config.update("jax_compilation_cache_dir", str(folder))
+        program_cache.install(folder)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", _LEAST_SECONDS_TO_CACHE)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mpifed.core.errors import InputError, RunError
-from mpifed.core.values import Count, Positive
+from mpifed.core.values import Count, Positive, Repeats
 from mpifed.methods.aggregators.base import Cohort, Rule, Verdict
 from mpifed.methods.aggregators.rows import Rows
 
@@ -44,7 +44,7 @@ class GeometricMedian(Rule):
     array([2.], dtype=float32)
     """
 
-    iterations: Count = 3
+    iterations: Repeats = 3
     nu: Positive = 1e-6
 
     name = "geometric-median"
@@ -73,7 +73,7 @@ class CenteredClipping(Rule):
     """
 
     tau: Positive = 1.0
-    iterations: Count = 1
+    iterations: Repeats = 1
 
     name = "centered-clipping"
 

@@ -10,7 +10,7 @@ import numpy as np
 from mpifed.core.errors import InputError
 from mpifed.core.settings import Settings
 from mpifed.core.streams import stream
-from mpifed.core.values import Count, NonNegative, Positive
+from mpifed.core.values import NonNegative, Positive, Repeats
 from mpifed.methods.algorithms.base import Algorithm
 from mpifed.methods.views import Group, Mean, RoundServer, Server
 
@@ -32,7 +32,7 @@ class FedBuff(Algorithm):
     examples over the mean, times a lognormal draw of deviation `spread`.
     """
 
-    buffer: Count = 10
+    buffer: Repeats = 10
     server_lr: NonNegative = 1.0
     spread: NonNegative = 0.5
     durations: tuple[Positive, ...] | None = None

@@ -7,8 +7,9 @@ from typing import Literal
 import numpy as np
 
 from mpifed.core.errors import InputError
+from mpifed.core.limits import MAX_REPEATS
 from mpifed.core.trainer import GradientCorrection, OptimizerState
-from mpifed.core.values import Count, NonNegative, Positive, Share, Whole
+from mpifed.core.values import Count, NonNegative, Positive, Repeats, Share, Whole
 from mpifed.methods.attacks.base import Attack, Attacker, Goal, KnownData, classes_of
 
 MAX_TARGETS = 1000  # they form one batch
@@ -34,8 +35,8 @@ class Targeted(Attack):
     source: Whole | None = None
     target: Whole | None = None
     stop_loss: NonNegative | None = None
-    epochs: Count = 5
-    copies: Count = 10
+    epochs: Repeats = 5
+    copies: Repeats = 10
     clean_steps: Count = 1
     rho: NonNegative = 1e-4
     anchor: Literal["self", "others"] = "self"
@@ -54,6 +55,8 @@ class Targeted(Attack):
             raise InputError("strategy=data trains as usual, so it takes no boost or estimate.")
         if self.targets > MAX_TARGETS:
             raise InputError(f"targets may be at most {MAX_TARGETS:,}, not {self.targets:,}.")
+        if self.objective == "multiple" and self.copies * self.targets > MAX_REPEATS:
+            raise InputError(f"copies × targets may be at most {MAX_REPEATS:,}.")
         if self.source is not None and self.source == self.target:
             raise InputError("source and target must be different classes.")
 

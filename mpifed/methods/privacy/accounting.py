@@ -7,8 +7,10 @@ from functools import cached_property
 from typing import Any, Literal
 
 from mpifed.core.errors import InputError
+from mpifed.core.limits import MAX_REPEATS
 
 _LEAST_NOISE_FOR_PLD = 0.3  # below it, the distribution's table takes minutes and gigabytes
+_MOST_EPSILON_FOR_PLD = 1000  # likewise above it, where the Rényi bound takes its place
 _MOST_NOISE = 1e4
 
 
@@ -28,6 +30,8 @@ class Accountant:
         cls, kind: Literal["rdp", "pld"], rate: float, epsilon: float, delta: float, rounds: int
     ) -> "Accountant":
         """With the least noise that keeps these rounds within `epsilon`."""
+        if kind == "pld" and rounds > MAX_REPEATS:
+            raise InputError(f"accountant=pld plans for {MAX_REPEATS:,} rounds at most.")
         library = _library()
         low, high = _LEAST_NOISE_FOR_PLD if kind == "pld" else 0.01, 1.0
         while cls(kind, rate, high, delta).epsilon(rounds) > epsilon:
@@ -48,11 +52,12 @@ class Accountant:
     def epsilon(self, rounds: int) -> float:
         if not rounds or not self.noise:
             return math.inf if rounds else 0.0
-        if self.kind == "pld":
+        orders, curve = self._renyi
+        bound = float(_library().rdp.compute_epsilon(orders, rounds * curve, self.delta)[0])
+        if self.kind == "pld" and bound < _MOST_EPSILON_FOR_PLD:
             accountant = _library().pld.PLDAccountant().compose(self._round, rounds)
             return float(accountant.get_epsilon(self.delta))
-        orders, curve = self._renyi
-        return float(_library().rdp.compute_epsilon(orders, rounds * curve, self.delta)[0])
+        return bound
 
     @cached_property
     def _round(self) -> Any:

@@ -18,7 +18,6 @@ from mpifed.engine import backends
 from mpifed.results import folder as names
 from mpifed.results import lock, weight_files
 from mpifed.results.checkpoints import Checkpoint
-from mpifed.runtime.common.client_state import check_files
 from mpifed.runtime.common.evaluation import Evaluation
 from mpifed.runtime.common.job import Job
 from mpifed.runtime.common.method import make_method
@@ -159,7 +158,6 @@ def _check_and_read(settings: Settings, data: Federation) -> Checkpoint | None:
     folder = Path(settings.resume)
     resume.check_unchanged(folder, settings, data.fingerprint)
     checkpoint, damage = resume.read_checkpoint(folder, settings.rounds)
-    check_files(folder, checkpoint.part("clients"))
     if damage:
         warnings.warn(damage, stacklevel=1)
     return checkpoint

@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 
 from mpifed.core.errors import InputError
+from mpifed.core.limits import MAX_STEPS
 from mpifed.core.settings import Settings
 from mpifed.core.user_code import blame
+from mpifed.data.batches import step_counts
 from mpifed.data.federation import Federation
 from mpifed.methods.algorithms import Algorithm
 from mpifed.methods.algorithms.base import has_own_round
@@ -39,6 +41,7 @@ def fit_to_data(requested: Settings, data: Federation) -> ResolvedRun:
     algorithm, compressor = make_algorithm(requested), make_compressor(requested)
     settings = _adapted(with_defaults(requested, data), algorithm, len(data.sizes))
     cohort = cohort_size(settings, data.sizes)
+    _check_steps(settings, data)
     check_columns(settings, data.train.head.task)
     adversary = Adversary.of(settings, data)
     defense = Defense.of(settings, data.sizes, adversary, cohort)
@@ -62,6 +65,15 @@ def _adapted(settings: Settings, algorithm: Algorithm, clients: int) -> Settings
         )
     with blame(f"the algorithm {settings.algorithm}"):
         return algorithm.adapt(settings)
+
+
+def _check_steps(settings: Settings, data: Federation) -> None:
+    if (steps := step_counts(settings, data.sizes.max(keepdims=True).astype(int))[0]) > MAX_STEPS:
+        cause = "--local-steps" if settings.local_steps else "--epochs, or raise --batch-size"
+        raise InputError(
+            f"a client would take {steps:,} steps a round, and may take {MAX_STEPS:,}. "
+            f"Lower {cause}."
+        )
 
 
 def _check_strategy(settings: Settings, strategy: Strategy, cohort: int) -> None:

@@ -6,7 +6,7 @@ from typing import Literal
 
 from mpifed.core.settings import Seed, setting
 from mpifed.core.specs import Spec
-from mpifed.core.values import Count, NonNegative, Whole
+from mpifed.core.values import NonNegative, Repeats, Whole
 
 Round = Whole | Literal["last"]
 
@@ -26,8 +26,8 @@ class Options:
         "explanation", None, "the folder to write (default: explain/ in the last RUN)"
     )
 
-    steps: Count = setting("methods", 64, "points on the path of integrated gradients")
-    draws: Count = setting("methods", 50, "SmoothGrad's noisy copies")
+    steps: Repeats = setting("methods", 64, "points on the path of integrated gradients")
+    draws: Repeats = setting("methods", 50, "SmoothGrad's noisy copies")
     noise: NonNegative = setting("methods", 0.15, "their deviation over the input's range")
     seed: Seed = setting("methods", 0, "fixes that noise")
 

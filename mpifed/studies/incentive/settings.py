@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from mpifed.core.settings import FIELDS, setting
-from mpifed.core.values import Count, Positive, Range, Share
+from mpifed.core.values import Count, Positive, Range, Repeats, Share
 from mpifed.studies.fields import as_in_training
 
 MAX_DEVICES = 10_000
@@ -40,7 +40,7 @@ class Market:
         "mechanism", 1.0, "what the server keeps of its payoff", free=True
     )
 
-    epochs: Count = setting(
+    epochs: Repeats = setting(
         "training", 100, "passes over a device's data, in each phase", free=True
     )
     local_steps: Count = setting("training", 6, "steps between two averagings")

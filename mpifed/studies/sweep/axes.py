@@ -17,6 +17,7 @@ INCIDENTAL = (
     "results name resume data_dir checkpoint_every tensorboard profile threads gpus server_trains "
     "state_memory timeout"
 ).split()
+_MAX_KEYS, _MAX_VALUES = 100, 20_000
 _ONE_FOR_A_PROCESS = ("op_threads", "deterministic", "backend")
 _SWEEP_TABLE = re.compile(r"^[ \t]*\[+[ \t]*sweep\b", re.MULTILINE)
 _DOTTED = re.compile(rf"^([ \t]*)((?:{'|'.join(SPECS)})\.[\w-]+)(?=[ \t]*=)", re.MULTILINE)
@@ -39,7 +40,10 @@ def quote_dotted_keys(toml: str) -> str:
 def read_axes(table: Mapping[str, Any], path: Path) -> Axes:
     """A list gives the values to try, and anything else is one value."""
     axes: Axes = {}
-    for key, values in _flattened(table):
+    pairs = _flattened(table)
+    if len(pairs) > _MAX_KEYS or sum(len(v) for _, v in pairs if type(v) is list) > _MAX_VALUES:
+        raise InputError(f"a table may have {_MAX_KEYS} keys and {_MAX_VALUES:,} values at most.")
+    for key, values in pairs:
         setting = setting_of(key)
         if setting in (*INCIDENTAL, *_ONE_FOR_A_PROCESS):
             raise InputError(f"{setting} is the same for all cells, so it goes above [sweep].")

@@ -9,7 +9,14 @@ from mpifed.cluster.placement import Place
 from mpifed.cluster.watchdog import Failure, Watchdog
 from mpifed.cluster.world import World
 from mpifed.core import user_code
-from mpifed.core.errors import FAILURES, InputError, SharedError, foreign_traceback, one_line
+from mpifed.core.errors import (
+    FAILURES,
+    InputError,
+    SharedError,
+    disk_full,
+    foreign_traceback,
+    one_line,
+)
 from mpifed.core.settings import Settings
 from mpifed.engine.keras.session import forget_models
 from mpifed.results import folder as names
@@ -77,6 +84,8 @@ class CellRank(TrainingRank):
         self.console = Console(speaks=True, log=stack.enter_context(log))
 
     def _note_failure(self, error: BaseException) -> None:
+        if disk_full(error):
+            raise error  # it ends the sweep: no other cell could be recorded either
         if self.folder:
             self._failure = self._failure or self.explain(error)
         else:

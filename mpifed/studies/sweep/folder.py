@@ -7,10 +7,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import filelock
-
+from mpifed.core import leases
 from mpifed.core.config import absolute
-from mpifed.core.errors import InputError
+from mpifed.core.errors import InputError, writing_in
 from mpifed.core.settings import Settings
 from mpifed.results import sweep as stored
 from mpifed.results.folder import check_writable, read_manifest
@@ -102,9 +101,7 @@ def _manifest(cell: Path) -> dict[str, Any] | None:
 @contextmanager
 def _taking_turns(folder: Path) -> Iterator[None]:
     """The tasks of an array write the same files."""
-    try:
+    with writing_in(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(folder / ".lock", timeout=600):
+        with leases.waiting_for(folder / ".in-use", f"write the tables of {folder}"):
             yield
-    except OSError as error:
-        raise InputError(f"cannot write in {folder}: {error.strerror or error}.") from None

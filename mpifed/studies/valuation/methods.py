@@ -6,7 +6,7 @@ from typing import ClassVar, Literal
 import numpy as np
 
 from mpifed.core.catalog import Catalog
-from mpifed.core.values import Count, NonNegative, Share
+from mpifed.core.values import NonNegative, Repeats, Share
 from mpifed.studies.valuation import estimators
 from mpifed.studies.valuation.estimators import Estimate, Worth, everyone
 
@@ -53,7 +53,7 @@ class LeaveOneOut(Method):
 @dataclass(frozen=True)
 class Sampling(Method):
     tol: NonNegative = 0.001
-    orders: Count | None = None
+    orders: Repeats | None = None
     change: NonNegative = 0.05
 
     samples = True

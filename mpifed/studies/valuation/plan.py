@@ -10,6 +10,7 @@ import numpy as np
 
 from mpifed.cluster.resources import free_memory
 from mpifed.core.errors import InputError
+from mpifed.core.limits import MAX_REPEATS
 from mpifed.core.specs import Spec
 from mpifed.runtime.setup.resolve import ResolvedRun
 from mpifed.studies.valuation.compatibility import incompatibility
@@ -59,6 +60,8 @@ class Plan:
 
     def check(self, spec: Spec | None, is_forced: bool) -> Cost:
         """The cost of a method that has a meaning here and can be done."""
+        if self.training.settings.rounds > MAX_REPEATS:
+            raise InputError(f"a valuation may have {MAX_REPEATS:,} rounds at most.")
         if spec is None:
             raise InputError(f"choose a --method. {self._offer()}")
         method = METHODS.make(spec)

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from mpifed.core.errors import InputError
 from mpifed.core.settings import Duration, Seed, Settings, Task, plain, setting
 from mpifed.core.specs import Spec, split_list
-from mpifed.core.values import Count, NonNegative, Positive, Range, Whole, convert
+from mpifed.core.values import Count, NonNegative, Positive, Range, Repeats, Whole, convert
 from mpifed.studies.fields import as_in_training
 
 KIND = "vertical"
@@ -94,7 +94,7 @@ class VerticalSettings:
     intercept: bool = setting("model", True, "an unpenalised one in the first silo (default: on)")
 
     rounds: Count = setting("training", 1000, "number of rounds", free=True)
-    local_steps: Count = setting("training", 1, "steps that a client takes in a round")
+    local_steps: Repeats = setting("training", 1, "steps that a client takes in a round")
     lr: Positive | None = setting("training", None, "the step (default: from the curvature)")
     decreasing_step: bool = setting("training", False, "divide the step by the round's root")
     batch_size: Whole = setting("training", 0, "rows a round, over all clients; 0 is all")
