@@ -34,7 +34,7 @@ class Output:
         self._written: dict[str, str] = {}
         self._stems: list[str] = []
         self._fonts = Fonts(warn)
-        with suppress(OSError, ValueError, TypeError):
+        with suppress(OSError, ValueError, TypeError, RecursionError):
             self._earlier = dict(json.loads((folder / PLOT_LIST).read_bytes()))
         if not destination.is_about(folder, paths):
             self._keep_earlier_report()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mpifed.core.errors import InputError, RunError
-from mpifed.core.values import Count, Positive
+from mpifed.core.values import Count, Positive, Repeats
 from mpifed.methods.aggregators.base import Cohort, Rule, Verdict
 from mpifed.methods.aggregators.rows import Rows
 
@@ -46,7 +46,7 @@ class CenteredClipping(Rule):
     """
 
     tau: Positive | None = None
-    iterations: Count = 1
+    iterations: Repeats = 1
 
     name = "centered-clipping"
 

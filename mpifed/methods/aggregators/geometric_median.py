@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mpifed.core.values import Count, Positive
+from mpifed.core.values import Positive, Repeats
 from mpifed.methods.aggregators.base import Cohort, Rule, Verdict
 from mpifed.methods.aggregators.coordinates import medians
 from mpifed.methods.aggregators.rows import Rows
@@ -26,7 +26,7 @@ class GeometricMedian(Rule):
     array([2.], dtype=float32)
     """
 
-    iterations: Count | None = None
+    iterations: Repeats | None = None
     nu: Positive | None = None
 
     name = "geometric-median"

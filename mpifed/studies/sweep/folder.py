@@ -5,10 +5,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-import filelock
-
+from mpifed.core import leases
 from mpifed.core.config import absolute
-from mpifed.core.errors import InputError
+from mpifed.core.errors import InputError, writing_in
 from mpifed.core.settings import Settings
 from mpifed.results import older_defaults
 from mpifed.results import sweep as stored
@@ -91,9 +90,7 @@ def write_tables(folder: Path) -> str:
 @contextmanager
 def _taking_turns(folder: Path) -> Iterator[None]:
     """The tasks of an array write the same files."""
-    try:
+    with writing_in(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(folder / ".lock", timeout=600):
+        with leases.waiting_for(folder / ".in-use", f"write the tables of {folder}"):
             yield
-    except OSError as error:
-        raise InputError(f"cannot write in {folder}: {error.strerror or error}.") from None

@@ -6,7 +6,7 @@ from typing import ClassVar, Literal
 import numpy as np
 
 from mpifed.core.catalog import Catalog
-from mpifed.core.values import Count, NonNegative, Share
+from mpifed.core.values import NonNegative, Repeats, Share
 from mpifed.studies.valuation import estimators
 from mpifed.studies.valuation.estimators import Cycle, Estimate, Worth, everyone
 
@@ -56,7 +56,7 @@ class Sampling(Method):
     """A method that walks sampled orders, unless that could cost as much as all coalitions."""
 
     tol: NonNegative = 0.001
-    orders: Count | None = None
+    orders: Repeats | None = None
     change: NonNegative = 0.05
     sampling: Literal["balanced", "paper"] = "balanced"
 
