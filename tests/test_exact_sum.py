@@ -19,7 +19,7 @@ def total(terms, shares, layout=LAYOUT):
     return sums.values(0)["delta"]
 
 
-@given(st.integers(0, 99), st.integers(-25, 12), st.sampled_from([0, 1, 4]))
+@given(st.integers(0, 99), st.integers(-32, 33), st.sampled_from([0, 1, 4]))
 def test_each_tensor_is_accurate_at_any_scale_and_ignores_the_order(seed, power, spread):
     rng = np.random.default_rng(seed)
     sizes = 10.0 ** (power + spread * rng.uniform(-1, 1, size=(6, 1)))
@@ -55,7 +55,7 @@ class Constant(mpifed.Algorithm):
         return server.weights
 
 
-@pytest.mark.parametrize("size", [1e-14, 1e12])
+@pytest.mark.parametrize("size", [1e-14, 1e12, 1e32])
 def test_a_run_averages_tiny_and_huge_updates(train, size):
     row = train(model="softmax", clients=100, algorithm=Constant(size)).rounds.iloc[0]
     assert (row.delta / size, row.other * size, row.diverged) == pytest.approx((1, 1, 0), abs=1e-6)

@@ -13,13 +13,13 @@ Kind = Literal["trainable", "statistic", "frozen"]
 
 
 def is_finite(update: np.ndarray) -> bool:
-    """Whether its squared norm is finite in float32, which holds up to a norm of 1.8·10¹⁹.
+    """Whether all its values are finite. The squared norm tells that fastest, if it is small.
 
-    >>> is_finite(np.float32([1e18, 2])), is_finite(np.float32([1, np.nan]))
+    >>> is_finite(np.float32([3e38, 2])), is_finite(np.float32([1, np.nan]))
     (True, False)
     """
     with np.errstate(over="ignore", invalid="ignore"):
-        return math.isfinite(np.vdot(update, update))
+        return math.isfinite(np.vdot(update, update)) or bool(np.isfinite(update).all())
 
 
 @dataclass(frozen=True)

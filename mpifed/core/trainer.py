@@ -117,8 +117,8 @@ class LocalResult(NamedTuple):
 class Trained:
     """The outcome of a ClientBatch.
 
-    A client has diverged if the squared norm of its update is not finite in float32 for some
-    tensor. It adds nothing to the total, and its update and optimiser state mean nothing.
+    A client has diverged if its update is not finite, which its squares show. It adds nothing to
+    the total, and its update and optimiser state mean nothing.
     """
 
     scores: np.ndarray  # a row for each client: examples, summed loss, correct

@@ -1,5 +1,6 @@
 """All that a trainer is made from."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -39,6 +40,7 @@ class TrainerConfig:
     deterministic: bool = True
     shortcuts: bool = True
     program_cache: Path | None = None  # a folder for compiled programs
+    free_bytes: float = math.inf  # of the host's memory
 
     @property
     def on_gpu(self) -> bool:

@@ -68,7 +68,7 @@ def test_unequal_clients_compile_few_programs(keras, middle, most):
     made = trainer(reference.builder(middle), lanes=4)
     for size in range(1, 60, 4):
         made.train(clients([(0, size + k) for k in range(4)], made.weights().flat), Wanted())
-    assert made._programs.advance._cache_size() == most
+    assert made._programs.advance.traces == most
 
 
 @given(st.lists(st.integers(1, 30), min_size=1, max_size=6), st.integers(1, 3), st.integers(1, 5))

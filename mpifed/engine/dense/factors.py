@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mpifed.engine.dense.network import ACTIVATIONS, Layer
+from mpifed.engine.sums import MOST_IN_TURN, pairwise_sum
 
 
 class Drift(NamedTuple):
@@ -95,10 +96,17 @@ class Factors:
         for index, own in enumerate(self.matrix):
             own += self.change(slice(index, index + 1))
 
-    def change(self, clients: slice = slice(None)) -> np.ndarray:
+    def change(self, clients: slice) -> np.ndarray:
         """The sum of these clients' changes in the window, without the drift."""
         inputs, errors = self._extended[clients, self._window], self.errors[clients, self._window]
         return inputs.reshape(-1, inputs.shape[-1]).T @ errors.reshape(-1, errors.shape[-1])
+
+    def summed_change(self) -> np.ndarray:
+        """That of all clients. One long product would add their roundings up."""
+        clients, rows = self.errors.shape[:2]
+        step = max(MOST_IN_TURN, 2 * MOST_IN_TURN // rows)
+        parts = [self.change(slice(first, first + step)) for first in range(0, clients, step)]
+        return pairwise_sum(parts, overwrite=True)
 
     def squares(self) -> list[np.ndarray]:
         """Each client's squared change in the kernel and the bias, if all is one window."""

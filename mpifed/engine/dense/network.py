@@ -58,6 +58,10 @@ class Network:
     rescaling: tuple[float, float] = (1.0, 0.0)
     class_weights: np.ndarray | None = None
 
+    @property
+    def tensor_sizes(self) -> list[int]:
+        return [size for layer in self.layers for size in layer.tensor_sizes]
+
     def features(self, x: np.ndarray) -> np.ndarray:
         x = np.asarray(x, np.float32).reshape(len(x), -1)
         return x if self.rescaling == (1, 0) else x * self.rescaling[0] + self.rescaling[1]

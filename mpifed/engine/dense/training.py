@@ -12,11 +12,13 @@ from typing import NamedTuple
 import numpy as np
 from threadpoolctl import threadpool_info
 
+from mpifed.core import heartbeat
 from mpifed.core.trainer import ClientBatch, ClientData, Trained, Wanted
 from mpifed.engine.dense.factors import Drift
 from mpifed.engine.dense.network import Network
 from mpifed.engine.dense.stack import Stack
 from mpifed.engine.reading import read_together
+from mpifed.engine.sums import fits_float32, pairwise_sum, weighted, wide_squares
 
 _SMALL_CLIENT_ROWS = 100
 _WINDOW_ROWS = 64  # a row costs more the more rows lie before it, and a window's end costs a pass
@@ -49,12 +51,10 @@ def train(network: Network, clients: ClientBatch, wanted: Wanted) -> Trained:
         done.update(zip(positions, run(network, clients, positions, wanted), strict=True))
     in_order = [done[k] for k in range(len(clients))]
     summands = [own.summand for own in in_order if own.summand is not None]
-    for summand in summands[1:]:
-        summands[0] += summand
     return Trained(
         scores=np.array([own.scores for own in in_order]),
         squares=np.array([own.squares for own in in_order]),
-        total=summands[0] if summands else None,
+        total=pairwise_sum(summands, overwrite=True) if summands else None,
         updates={k: own.update for k, own in enumerate(in_order) if own.update is not None},
     )
 
@@ -86,23 +86,23 @@ def _train_small(
     start, steps = _rows(clients.start, positions[:1])[0], slice(0, len(data[0].batch_sizes))
     stack = _stack(network, start, None, data, steps, clients.lr)
     stack.descend(0, steps.stop)
-    squares = np.stack([part for own in stack.factors for part in own.squares()], axis=1)
-    scores = stack.scores()
+    parts = [part for own in stack.factors for part in own.squares()]
+    scores, squares = stack.scores(), np.stack(parts, axis=1, dtype=float)
+    heartbeat.beat()
 
-    def change(some: slice) -> np.ndarray:
-        return np.concatenate([own.change(some) for own in stack.factors], axis=None)
+    def change(index: int) -> np.ndarray:
+        return np.concatenate([own.change(slice(index, index + 1)) for own in stack.factors], None)
 
-    updates = [
-        change(slice(index, index + 1)) if k in wanted.updates else None
-        for index, k in enumerate(positions)
-    ]
+    for index in np.flatnonzero(~fits_float32(squares)).tolist():
+        squares[index] = wide_squares(change(index), network.tensor_sizes)
+    updates = [change(index) if k in wanted.updates else None for index, k in enumerate(positions)]
     summands: list[np.ndarray | None] = [None] * len(data)
     if wanted.total:
         lost = np.flatnonzero(~np.isfinite(squares).all(axis=1))
         for own in stack.factors:
             own.inputs[lost], own.errors[lost] = 0, 0
             own.errors *= clients.shares[positions].astype(np.float32)[:, None, None]
-        summands[0] = change(slice(None))
+        summands[0] = np.concatenate([own.summed_change() for own in stack.factors], axis=None)
     return map(_Done, scores, squares, summands, updates)
 
 
@@ -122,14 +122,15 @@ def _train_large(
             for own in stack.factors:
                 own.close(steps)
         scores += stack.scores()
+        heartbeat.beat()
     flats -= starts
-    bounds = np.cumsum([size for layer in network.layers for size in layer.tensor_sizes])[:-1]
+    bounds = np.cumsum(network.tensor_sizes)[:-1]
     for k, update, own_scores in zip(positions, flats, scores, strict=True):
-        squares, summand = np.array([part @ part for part in np.split(update, bounds)]), None
-        if wanted.total:
-            norm = math.sqrt(squares.sum(dtype=float))
-            share = float(clients.shares[k]) * (clients.clip / norm if norm > clients.clip else 1)
-            summand = update * share if math.isfinite(norm) else np.zeros_like(update)
+        squares = np.array([part @ part for part in np.split(update, bounds)], float)
+        if not fits_float32(squares):
+            squares = wide_squares(update, network.tensor_sizes)
+        share = clients.shares[k]
+        summand = weighted(update, squares, share, clients.clip) if wanted.total else None
         yield _Done(own_scores, squares, summand, update if k in wanted.updates else None)
 
 

@@ -3,7 +3,7 @@
 Weights, seeds, rates and data are all arguments, so runs that differ in those share the programs.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 from mpifed.core.protocols import Batch
 from mpifed.engine.config import TrainerConfig
+from mpifed.engine.jax.compiling import Program
 from mpifed.engine.jax.stateless import Arrays, ClientState, StatelessModel, flatten
 
 # Without autotuning, every process picks the same kernels, and cuBLAS's need no tuning.
@@ -30,7 +31,7 @@ class Programs:
         options: dict[str, Any] = (
             dict(_REPEATABLE) if config.on_gpu and config.deterministic else {}
         )
-        jit: Callable[..., Any] = partial(jax.jit, compiler_options=options)
+        jit = partial(Program, compiler_options=options)
         self._one_step = jax.jit(model.step)  # so that it is traced once for all programs
         self.begin = jit(self._begin)
         self.advance = jit(self._advance, donate_argnums=0)
@@ -87,11 +88,13 @@ class Programs:
         """`total` plus the lanes' shares of their clipped updates; and their scores and squares."""
         updates = self._changes(states, start)
         squares = _squares(updates)
-        norms, is_finite = jnp.sqrt(squares.sum(axis=1)), jnp.isfinite(squares).all(axis=1)
+        norms = jnp.sqrt(squares.sum(axis=1))
+        is_finite = jnp.isfinite(norms)
         shares = shares * jnp.where(norms > clip, clip / norms, 1)
         weigh = jax.vmap(lambda share, counts, update: jnp.where(counts, share * update, 0))
         summed = flatten([weigh(shares, is_finite, update).sum(axis=0) for update in updates])
-        metrics = jnp.concatenate([states.scores, squares], axis=1)
+        shown = jnp.where(is_finite[:, None], squares, norms[:, None])  # tells what was left out
+        metrics = jnp.concatenate([states.scores, shown], axis=1)
         return summed if total is None else total + summed, metrics
 
     def _updates(self, states: ClientState, start: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -12,6 +12,7 @@ import jax
 import keras
 import numpy as np
 
+from mpifed.core import heartbeat
 from mpifed.core.errors import InputError
 from mpifed.core.layout import Weights
 from mpifed.core.protocols import Batch, Rows, Scores
@@ -33,7 +34,9 @@ from mpifed.engine.jax.out_of_memory import explaining_memory
 from mpifed.engine.jax.programs import Programs
 from mpifed.engine.jax.stateless import Arrays, ClientState, StatelessModel
 from mpifed.engine.keras import models
+from mpifed.engine.keras.sizes import check_lanes
 from mpifed.engine.keras.trainer import KerasTrainer
+from mpifed.engine.sums import MOST_IN_TURN, pairwise_sum
 
 _MOST_STEPS = 64  # in one call
 _UNEQUAL_STEPS = 8  # in one call, where clients differ: the last call may idle for the rest
@@ -57,6 +60,7 @@ class JaxTrainer(KerasTrainer):
         budget = min(limit // 4 // config.device.sharers, _MOST_RESIDENT_BYTES)
         self._data = DeviceData(self._device, budget)
         self.lanes = self.clients_at_once = config.lanes or self._default_lanes(memory)
+        check_lanes(self.objective.model, self.lanes, limit or config.free_bytes)
         # Two calls at once would take twice a GPU's memory, and be no faster.
         self._turn = threading.Lock() if config.on_gpu else nullcontext()
         self._tracing = threading.Lock()
@@ -77,12 +81,12 @@ class JaxTrainer(KerasTrainer):
             programs = Programs(self._model, self.config, self.lanes)
             self._fresh = self._put(self._model.fresh_optimizer_state())
             self._frozen = self._put([weight.value for weight in self._model.frozen])
-            with blame(f"compiling the model {self.config.model}"):
+            with heartbeat.slow(), blame(f"compiling the model {self.config.model}"):
                 programs.trace(self._loaded.flat, self._fresh, self._frozen, self._full_batch())
             self._programs = programs
 
-    def train(self, clients: ClientBatch, wanted: Wanted) -> Trained:
-        total, metrics, optimizer_states = None, [], []
+    def _train(self, clients: ClientBatch, wanted: Wanted) -> Trained:
+        totals, metrics, optimizer_states = list[jax.Array](), [], []
         updates: dict[int, np.ndarray] = {}
         with self._computing():
             for first in range(0, len(clients), self.lanes):
@@ -96,14 +100,17 @@ class JaxTrainer(KerasTrainer):
                     shares = np.zeros(self.lanes, np.float32)
                     shares[: len(part)] = part.shares
                     clip = np.float32(part.clip)
-                    total, own = self._programs.add_up(states, start, total, shares, clip)
+                    before = totals.pop() if first // self.lanes % MOST_IN_TURN else None
+                    total, own = self._programs.add_up(states, start, before, shares, clip)
+                    totals.append(total)
                 metrics.append(own)
                 if part.optimizer_states:
                     kept = jax.device_get([*states.integers, *states.optimizer])
                     optimizer_states += [[array[k] for array in kept] for k in range(len(part))]
-            total, metrics = jax.device_get((total, metrics))
+            fetched, metrics = jax.device_get((totals, metrics))
         scores, squares = np.split(np.concatenate(metrics)[: len(clients)], [3], axis=1)
-        return Trained(scores.astype(float), squares, total, updates, optimizer_states)
+        summed = pairwise_sum(fetched) if fetched else None
+        return Trained(scores.astype(float), squares, summed, updates, optimizer_states)
 
     def step(
         self,
@@ -159,6 +166,7 @@ class JaxTrainer(KerasTrainer):
             states, done = self._programs.advance(states, *inputs)
             # The host reads the next segment while the device works, but never gets further ahead.
             jax.block_until_ready(running)
+            heartbeat.beat()
             running = done
         return states
 

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import keras
@@ -23,9 +24,10 @@ from mpifed.core.trainer import (
 )
 from mpifed.core.user_code import blame
 from mpifed.engine.config import TrainerConfig
-from mpifed.engine.keras import models
+from mpifed.engine.keras import models, sizes
 from mpifed.engine.keras.objective import Objective
 from mpifed.engine.keras.optimizers import make_optimizer
+from mpifed.engine.sums import with_huge_updates
 
 
 class KerasTrainer(ABC):
@@ -40,6 +42,7 @@ class KerasTrainer(ABC):
             self._policy = "mixed_float16" if (compute_capability or 8) < 8 else "mixed_bfloat16"
         self.objective = self._build(0)
         model = self.objective.model
+        sizes.check_model(model, config)
         self.layout = models.layout_of(model)
         if not self.layout.trainable_size:
             raise InputError(f"the model {config.model} has no trainable weights.")
@@ -53,8 +56,12 @@ class KerasTrainer(ABC):
         if config.weights_file:
             models.load_weights_file(model, config.weights_file)
 
+    def train(self, clients: ClientBatch, wanted: Wanted) -> Trained:
+        return with_huge_updates(self._train, clients, wanted, self.layout)
+
     @abstractmethod
-    def train(self, clients: ClientBatch, wanted: Wanted) -> Trained: ...
+    def _train(self, clients: ClientBatch, wanted: Wanted) -> Trained:
+        """An update whose squared norm is not finite in float32 is left out of the total."""
 
     @abstractmethod
     def step(
@@ -107,7 +114,8 @@ class KerasTrainer(ABC):
     def _build(self, index: int) -> Objective:
         config, problem = self.config, self.config.problem
         with self._building(index), models.seeded(config.seed), models.computing_in(self._policy):
-            model = self._placed(models.build_model(config.model, problem))
+            build = partial(models.build_model, config.model, problem)
+            model = self._placed(sizes.built_if_it_fits(build, config))
             try:
                 with blame("running it"):
                     return Objective(model, problem)

@@ -10,6 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from mpifed.core import heartbeat
 from mpifed.core.layout import Layout
 from mpifed.core.protocols import Batch
 from mpifed.core.trees import Tree, map_tree
@@ -18,6 +19,7 @@ from mpifed.engine.keras.objective import Measured, Objective
 from mpifed.engine.tensorflow.descent import Descent
 from mpifed.engine.tensorflow.randomness import RandomState, unkeyed_draws
 from mpifed.engine.tensorflow.step_buffer import BufferFormat, StepBuffer
+from mpifed.engine.tensorflow.traced import Traced
 
 _tracing = threading.Lock()  # tracing reroutes TensorFlow's random functions for all threads
 
@@ -49,7 +51,7 @@ class Replica:
         self._steppers: dict[tuple[bool, frozenset[str]], Any] = {}
         self._loops: dict[frozenset[str], Any] = {}
 
-        if draws := unkeyed_draws(self.loop({})):
+        if draws := unkeyed_draws(self.loop({}).function):
             warnings.warn(
                 f"the model draws from TensorFlow's global random state ({', '.join(draws)}), so "
                 "this run cannot be repeated bit for bit. Draw with keras.random instead.",
@@ -121,10 +123,9 @@ class Replica:
         return self._flatten([variable.value for variable in self._shared]).numpy()
 
     def _trace(self, function: Callable[..., Any], *forms: Any, xla: bool = False) -> Any:
-        with _tracing, self._random.keyed():
-            return tf.function(function, autograph=False, jit_compile=xla).get_concrete_function(
-                *forms
-            )
+        with heartbeat.slow(), _tracing, self._random.keyed():
+            compiled = tf.function(function, autograph=False, jit_compile=xla)
+            return Traced(compiled.get_concrete_function(*forms))
 
     def _play(
         self,
@@ -138,7 +139,7 @@ class Replica:
         """Train the buffer's clients, and add share × clipped update of each to `total`.
 
         Also gives a row for each: examples, summed loss, correct, and the update's squared norm
-        in each tensor.
+        in each tensor. An update that is left out has its norm there, which is not finite.
         """
         origin = self._unflatten(start)
         by_tensor = self._by_tensor(terms)
@@ -155,14 +156,14 @@ class Replica:
             trained = [tf.cast(variable.value, tf.float32) for variable in self._shared]
             updates = [after - before for after, before in zip(trained, origin, strict=True)]
             squares = tf.stack([2 * tf.nn.l2_loss(update) for update in updates])
-            finite = tf.reduce_all(tf.math.is_finite(squares))
             norm = tf.sqrt(tf.reduce_sum(squares))
+            finite = tf.math.is_finite(norm)
             share = buffer.shares[k] * tf.where(norm > clip, clip / norm, 1.0)
             sums = [
                 tf.where(finite, part + share * update, part)
                 for part, update in zip(sums, updates, strict=True)
             ]
-            row = tf.concat([scores, squares], 0)
+            row = tf.concat([scores, tf.where(finite, squares, norm)], 0)
             return k + 1, sums, tf.tensor_scatter_nd_update(rows, [[k]], [row])
 
         _, sums, rows = tf.while_loop(

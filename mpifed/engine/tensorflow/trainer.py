@@ -11,6 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from mpifed.core import heartbeat
 from mpifed.core.errors import ClientError
 from mpifed.core.layout import Weights
 from mpifed.core.protocols import Batch, Rows, Scores
@@ -29,6 +30,7 @@ from mpifed.engine.keras import models
 from mpifed.engine.keras.objective import Objective
 from mpifed.engine.keras.padding import can_pad
 from mpifed.engine.keras.trainer import KerasTrainer
+from mpifed.engine.sums import MOST_IN_TURN, pairwise_sum
 from mpifed.engine.tensorflow import startup
 from mpifed.engine.tensorflow.device_data import Reader
 from mpifed.engine.tensorflow.replica import Replica
@@ -83,28 +85,33 @@ class TensorFlowTrainer(KerasTrainer):
         with self._replicating:
             if not self._has_replicas:
                 self._has_replicas = True
-                self._replicate()
+                with heartbeat.slow():
+                    self._replicate()
 
-    def train(self, clients: ClientBatch, wanted: Wanted) -> Trained:
+    def _train(self, clients: ClientBatch, wanted: Wanted) -> Trained:
         # One at a time, the same compiled loop makes the same additions in the same order.
         is_single = bool(wanted.updates) or clients.optimizer_states or not clients.start_alike
-        parts = [clients[k : k + 1] for k in range(len(clients))] if is_single else [clients]
-        total, rows, updates, states = self._zeros, [], {}, []
-        for k, part in enumerate(parts):
+        count = 1 if is_single or not wanted.total else MOST_IN_TURN
+        totals, rows, updates, states = list[tf.Tensor](), [], {}, []
+        for k in range(0, len(clients), count):
+            part = clients[k : k + count]
             with self._replica() as replica:
                 if wanted.total:
-                    total, own_rows = self._run(replica, part, total)
-                    if k in wanted.updates:
-                        updates[k] = replica.flat_weights() - part.start
+                    before = totals.pop() if k % MOST_IN_TURN else self._zeros
+                    total, own_rows = self._run(replica, part, before)
+                    totals.append(total)
                 else:
-                    update, own_rows = self._run(replica, part.unweighted(), self._zeros)
-                    updates[k] = np.asarray(update)
+                    total, own_rows = self._run(replica, part.unweighted(), self._zeros)
+                if k in wanted.updates:
+                    is_alone = not wanted.total and np.isfinite(own_rows[0][3:]).all()
+                    updates[k] = (
+                        np.asarray(total) if is_alone else replica.flat_weights() - part.start
+                    )
                 states += [replica.optimizer_state()] if part.optimizer_states else []
             rows += own_rows
         scores, squares = np.split(np.array(rows), [3], axis=1)
-        return Trained(
-            scores, squares, np.asarray(total) if wanted.total else None, updates, states
-        )
+        summed = pairwise_sum(list(map(np.asarray, totals))) if totals else None
+        return Trained(scores, squares, summed, updates, states)
 
     def step(
         self,

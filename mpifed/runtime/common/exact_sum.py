@@ -20,7 +20,6 @@ Scale = tuple[int, int]  # a tensor's number, and an exponent e: the term's valu
 
 _EXPONENT_STEP = 12  # a coarser step means fewer scales to send, and a finer one more precision
 _EXPONENT_OFFSET = -4  # so that the usual terms, from 2⁻¹⁶ to 2⁻⁴, have one scale
-_LEAST_EXPONENT = -64  # the factor that turns a value into integers must fit in float32
 _CHUNK = 1 << 15  # values converted at a time, so that the temporaries stay in the cache
 
 
@@ -95,7 +94,7 @@ class ExactSum:
         for tensor, place in enumerate(self._tensors):
             part = values[place]
             if largest := share * float(max(part.max(initial=0), -part.min(initial=0))):
-                needed = max(math.frexp(largest)[1], _LEAST_EXPONENT)
+                needed = math.frexp(largest)[1]
                 scales.append((tensor, needed + (_EXPONENT_OFFSET - needed) % _EXPONENT_STEP))
         return scales
 
@@ -109,7 +108,8 @@ class ExactSum:
             values = term.values[self._tensors[tensor]]
             if (total := self._integers.get((tensor, exponent))) is None:
                 total = self._integers[tensor, exponent] = np.zeros(len(values), np.int64)
-            factor = np.float32(term.share * 2.0 ** (self._bits - exponent))
+            wide = np.float64(term.share * 2.0 ** (self._bits - exponent))
+            factor = np.float32(wide) if wide < 1e38 else wide  # tiny terms need the range
             for chunk in _chunks(len(values)):
                 part = total[chunk]
                 np.add(part, values[chunk] * factor, out=part, dtype=np.int64, casting="unsafe")

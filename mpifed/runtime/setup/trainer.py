@@ -9,7 +9,9 @@ import numpy as np
 
 from mpifed import engine
 from mpifed.cluster.placement import Place
+from mpifed.cluster.resources import free_memory
 from mpifed.cluster.world import World
+from mpifed.core import heartbeat
 from mpifed.core.errors import InputError
 from mpifed.core.layout import Weights
 from mpifed.core.settings import Settings
@@ -75,8 +77,9 @@ def make_trainer(
         deterministic=settings.deterministic,
         shortcuts=settings.shortcuts,
         program_cache=cache.root() / "programs",
+        free_bytes=free_memory(),
     )
-    with refusing_tensorflow(settings.backend):
+    with refusing_tensorflow(settings.backend), heartbeat.slow():
         return engine.create(config)
 
 
@@ -91,7 +94,7 @@ def agreed_lanes(world: World, trainer: Trainer | None) -> tuple[int, str]:
 
 def load_trainer(trainer: Trainer | None, start: Weights, backend: str) -> None:
     if trainer:
-        with refusing_tensorflow(backend):
+        with refusing_tensorflow(backend), heartbeat.slow():
             trainer.load(start)
 
 

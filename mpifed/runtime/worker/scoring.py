@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from mpifed.core import heartbeat
 from mpifed.core.protocols import ClientScore
 from mpifed.core.trainer import Tested, Trainer
 from mpifed.runtime.common.evaluation import Evaluation, Piece
@@ -25,6 +26,7 @@ class Scorer:
             rows = [evaluation.rows(piece) for piece in pieces[call]]
             predicts = evaluation.needs_predictions(pieces[call.start])
             tested += self._trainer.evaluate(weights[call], rows, predicts)
+            heartbeat.beat()
         return tested
 
     def client_scores(self, requests: Sequence[ScoreRequest]) -> list[ClientScore]:

@@ -2,12 +2,15 @@
 
 from typing import TYPE_CHECKING, Any
 
+from mpifed.core.errors import InputError
 from mpifed.core.values import Count
 
 if TYPE_CHECKING:
     from keras import Model
 
 Shape = tuple[int, ...]
+
+_MOST_LAYERS = 1000
 
 
 def softmax(input_shape: Shape, num_classes: int) -> "Model":
@@ -28,6 +31,8 @@ def mlp(input_shape: Shape, num_classes: int, *, hidden: tuple[Count, ...] = (20
     """Dense ReLU layers; by default the 2NN of McMahan et al. 2017, arXiv:1602.05629."""
     from keras import layers
 
+    if len(hidden) > _MOST_LAYERS:
+        raise InputError(f"mlp takes {_MOST_LAYERS:,} hidden layers at most, not {len(hidden):,}.")
     dense = [layers.Dense(units, activation="relu") for units in hidden]
     return stack(input_shape, layers.Flatten(), *dense, layers.Dense(num_classes))
 
