@@ -5,7 +5,7 @@ import pytest
 from support import assert_close, own, sample, shards
 
 import mpifed
-from mpifed.core import user_code
+from mpifed.core import heartbeat, user_code
 from mpifed.core.specs import Spec
 from mpifed.core.streams import permutation
 
@@ -205,3 +205,39 @@ def test_every_listed_optimiser_is_one_of_keras(keras):
 
     for name in OPTIMIZERS.entries:
         assert type(make_optimizer(Spec(name), 0.1)).__name__.lower() == name
+
+
+@pytest.mark.backends
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"model": "mlp:hidden=[1000000,1000000]"}, r"has 1e\+12 weights"),
+        ({"model": "mlp:hidden=[1e30]"}, r"e\+32 weights"),
+        ({"model": f"mlp:hidden={[1] * 5000}"}, "1,000 hidden layers at most"),
+        pytest.param(
+            {"model": "mlp:hidden=[1000]", "lanes": 4096},
+            "--lanes 4096 of 795,010 weights",
+            marks=pytest.mark.only("jax"),
+        ),
+    ],
+    ids=["wide", "beyond int64", "deep", "lanes"],
+)
+def test_an_absurd_model_is_refused_before_its_weights_are_made(train, monkeypatch, given, message):
+    monkeypatch.setattr("mpifed.runtime.setup.trainer.free_memory", lambda: 8 << 30)
+    with pytest.raises(mpifed.InputError, match=message):
+        train(**given)
+
+
+@pytest.mark.backends
+@pytest.mark.parametrize("shortcuts", [False, True])
+def test_a_long_client_shows_progress_all_along(train, shortcuts):
+    def draw(server, rng):
+        seen.append(heartbeat.beats)
+        return [len(seen) % 2]
+
+    seen = []
+    options = {"model": "softmax", "shortcuts": shortcuts, "lanes": 1, "eval_every": 0}
+    train(**options, partition=shards(10, 4000), batch_size=2, sampler=draw, rounds=4)
+    short, long = np.diff(seen)[1:]
+    assert long - short >= 2000 // 100
+    assert not heartbeat.slow_tasks

@@ -9,6 +9,8 @@ from typing import Literal
 
 import numpy as np
 
+from mpifed.core.errors import RunError
+
 Kind = Literal["trainable", "statistic", "frozen"]
 
 
@@ -36,8 +38,9 @@ class Tensor:
 class Layout:
     """A model's tensors, in the order of Keras' `get_weights()`.
 
-    The buffer holds the trainable tensors, then the statistics (BatchNorm's moving averages).
-    Frozen tensors never change, so they stay out of it.
+    The buffer holds the trainable tensors, then the statistics: what a layer itself changes in
+    training, such as BatchNorm's moving averages or a counter. Frozen tensors never change, so they
+    stay out of it.
     """
 
     tensors: tuple[Tensor, ...]
@@ -66,6 +69,11 @@ class Layout:
         return [place.stop - place.start for place in self.slices.values()]
 
     @cached_property
+    def integers(self) -> list[int]:
+        """The indices of the integer tensors that travel."""
+        return [index for index in self.slices if self.tensors[index].dtype != "float32"]
+
+    @cached_property
     def kernels(self) -> list[slice]:
         """The places of the trainable tensors that are not mere vectors, as biases are."""
         wide = [i for i in self.indices("trainable") if len(self.tensors[i].shape) > 1]
@@ -76,6 +84,18 @@ class Layout:
         squares = {i: np.square(update[p], dtype=float).sum() for i, p in self.slices.items()}
         means = [squares[i] / math.prod(self.tensors[i].shape) for i in self.indices("trainable")]
         return math.sqrt(sum(squares.values())), math.sqrt(np.mean(means))
+
+    def rounded(self, flat: np.ndarray) -> np.ndarray:
+        """The buffer with whole numbers in its integer tensors, as a checkpoint will hold them."""
+        for index in self.integers:
+            flat, place = flat.copy(), self.slices[index]
+            flat[place] = np.rint(flat[place])
+            if np.abs(flat[place]).max(initial=0) >= 2**24:
+                raise RunError(
+                    f"the integer variable {self.tensors[index].name} has reached 2²⁴, beyond "
+                    "which it cannot be averaged exactly. Keep it smaller, or make it a float."
+                )
+        return flat
 
     def indices(self, kind: str) -> list[int]:
         return [index for index, tensor in enumerate(self.tensors) if tensor.kind == kind]
@@ -109,6 +129,9 @@ class Weights:
     def arrays(self) -> list[np.ndarray]:
         """The tensors as Keras' `set_weights()` takes them."""
         by_index = self.layout.unflatten(self.flat)
+        for index in self.layout.integers:
+            whole = np.rint(by_index[index])
+            by_index[index] = np.asarray(whole, self.layout.tensors[index].dtype)
         by_index.update(zip(self.layout.indices("frozen"), self.frozen, strict=True))
         return [by_index[index] for index in range(len(by_index))]
 

@@ -8,7 +8,10 @@ from mpifed.core.settings import Target
 
 VALIDATION = ("val_", "client_")  # how the columns begin that --holdout adds
 
-_BETTER_WHEN_LOWER = re.compile(r"loss|error|cost|mse|mae|std")
+_BETTER_WHEN_LOWER = re.compile(
+    r"loss|error|cost|mse|mae|std|mape|msle|entropy|hinge|poisson|divergence|cosh|false_?(pos|neg)",
+    re.IGNORECASE,
+)
 
 
 def merit(column: str, value: float) -> float:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
+from mpifed.core.class_weights import ClassWeights
 from mpifed.core.errors import InputError, suggest
 from mpifed.core.specs import Spec, Specs
 from mpifed.core.values import Count, NonNegative, Range, Whole, convert
@@ -101,6 +102,11 @@ class Settings:
         "model", None, "a name, a .keras file or file.py:build (default: by the data)"
     )
     init_weights: str | None = setting("model", None, "start from a weights file or a run")
+    as_in_fit: bool = setting(
+        "model",
+        True,
+        "your model and schedule mean what they mean in Keras' fit; off in older runs",
+    )
 
     rounds: Count = setting("training", 20, "number of rounds", free=True)
     clients_per_round: Count | None = setting("training", None, "cohort size (default: all)")
@@ -121,8 +127,8 @@ class Settings:
     keep_optimizer: bool = setting("training", False, "a client's optimiser lasts between rounds")
     lr: NonNegative = setting("training", 0.05, "the clients' learning rate")
     lr_schedule: Spec = setting("training", Spec("constant"), "how the rate changes by round")
-    class_weight: Literal["balanced"] | tuple[NonNegative, ...] | None = setting(
-        "training", None, "weights of the classes in the loss: balanced, or a list"
+    class_weight: Literal["balanced"] | ClassWeights | tuple[NonNegative, ...] | None = setting(
+        "training", None, "weights of the classes in the loss: balanced, a list, or 0=1,1=3"
     )
     seed: Seed = setting("training", 0, "fixes everything random")
 

@@ -11,7 +11,7 @@ import numpy as np
 from mpifed.core.layout import Layout, Weights
 from mpifed.core.protocols import Batch, Rows, Scores
 
-# The optimiser's variables and the model's integer ones. An empty list stands for a new optimiser.
+# The optimiser's variables and the model's frozen integer ones. An empty list is a new optimiser.
 OptimizerState = Sequence[Any]
 
 
@@ -130,9 +130,10 @@ class Trained:
     @np.errstate(all="ignore")
     def results(self, layout: Layout) -> list[LocalResult]:
         squares, trainable = self.squares.astype(float), len(layout.indices("trainable"))
+        counts = np.maximum(self.scores[:, 0], 1)  # a mask may hide all of a client's labels
         columns = (
-            self.scores[:, 1] / self.scores[:, 0],
-            self.scores[:, 2] / self.scores[:, 0],
+            self.scores[:, 1] / counts,
+            self.scores[:, 2] / counts,
             np.sqrt(squares.sum(axis=1)),
             np.sqrt((squares / layout.sizes)[:, :trainable].mean(axis=1)),
             ~np.isfinite(squares).all(axis=1),
@@ -149,6 +150,17 @@ class Stepped(NamedTuple):
 class Tested(NamedTuple):
     scores: Scores
     predictions: np.ndarray | None  # of the first head: probabilities, or regressed values
+    mask: np.ndarray | None = None  # with the predictions, unless all of them count
+    metric_state: np.ndarray | None = None  # of the compiled metrics
+
+
+class ModelMetrics(Protocol):
+    """The metrics that the model was compiled with."""
+
+    names: list[str]
+
+    def results(self, states: Sequence[np.ndarray]) -> dict[str, float]:
+        """Their values over the pieces that gave these states."""
 
 
 class Trainer(Protocol):
@@ -159,6 +171,9 @@ class Trainer(Protocol):
 
     lanes: int  # clients that one compiled call trains side by side
     clients_at_once: int  # how many it trains faster in one call than one by one
+
+    @property
+    def compiled_metrics(self) -> ModelMetrics | None: ...
 
     def train(self, clients: ClientBatch, wanted: Wanted) -> Trained: ...
 

@@ -4,7 +4,7 @@ import math
 import numbers
 import os
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
@@ -101,6 +101,8 @@ def _items(value: Any) -> Iterable[Any]:
     if isinstance(value, str):
         inner = value.strip().removeprefix("[").removesuffix("]")
         return [item.strip().strip("'\"") for item in inner.split(",") if item.strip()]
+    if isinstance(value, Mapping):  # its keys would be taken for the items
+        raise TypeError
     return value if isinstance(value, Iterable) else [value]
 
 

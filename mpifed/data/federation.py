@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from mpifed.core.class_weights import ClassWeights
 from mpifed.core.errors import InputError
 from mpifed.core.protocols import Batch, Head, Problem, RowSource
 from mpifed.core.settings import Settings
@@ -155,6 +156,8 @@ class Federation:
             return None
         if head.task == "regression":
             raise InputError("--class-weight has no meaning in regression.")
+        if isinstance(settings.class_weight, ClassWeights):
+            return settings.class_weight.by_class(head.size, self.store.description.class_names)
         if settings.class_weight != "balanced":
             if len(settings.class_weight) != head.size:
                 raise InputError(f"--class-weight needs {head.size} numbers, one for each class.")

@@ -1,6 +1,7 @@
 """All that a trainer is made from."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -39,6 +40,8 @@ class TrainerConfig:
     precision: Literal["float32", "tf32", "mixed"] = "float32"
     deterministic: bool = True
     shortcuts: bool = True
+    as_in_fit: bool = True
+    target_scale: Sequence[float] | None = None  # the mean and deviation that were taken out
     program_cache: Path | None = None  # a folder for compiled programs
     free_bytes: float = math.inf  # of the host's memory
 

@@ -5,11 +5,13 @@ classes, a row of probabilities if there are more, or the regressed values in th
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 from mpifed.core.catalog import Catalog
 from mpifed.core.specs import Spec
+from mpifed.methods import keras_metrics
 
 Metric = Callable[[np.ndarray, np.ndarray], float]
 
@@ -82,8 +84,15 @@ METRICS: Catalog[Metric] = Catalog(
 ALWAYS = ("loss", "accuracy")  # the engine sums these up itself
 
 
+def make_metric(spec: Spec) -> Metric:
+    made = METRICS.make(spec)
+    return partial(keras_metrics.score, made) if keras_metrics.is_keras_metric(made) else made
+
+
 def name_of(spec: Spec) -> str:
     """What follows test_ or val_ in the metric's column."""
+    if given := keras_metrics.own_name(spec.target):
+        return given
     return spec.name.removesuffix(">").split()[-1].rpartition(".")[2].strip("<>")
 
 

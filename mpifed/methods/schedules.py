@@ -2,8 +2,12 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
 
 from mpifed.core.catalog import Catalog
+from mpifed.core.settings import Settings
 from mpifed.core.values import Count, Share
 
 Schedule = Callable[[int], float]
@@ -47,3 +51,25 @@ def cosine(done: int, *, horizon: Count | None = None, floor: Share = 0.0) -> fl
 SCHEDULES: Catalog[Schedule] = Catalog(
     "schedule", {"constant": constant, "step": step, "exponential": exponential, "cosine": cosine}
 )
+
+
+@dataclass(frozen=True)
+class Rates:
+    """The learning rate after a number of finished rounds."""
+
+    schedule: Schedule
+    lr: float | None  # None for one of Keras' schedules, which gives the rate itself
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Rates":
+        schedule = SCHEDULES.make(settings.lr_schedule)
+        # By name, since the server loads no Keras.
+        is_keras = any(own.__name__ == "LearningRateSchedule" for own in type(schedule).__mro__)
+        return cls(schedule, None if is_keras and settings.as_in_fit else settings.lr)
+
+    def __call__(self, done: int) -> float:
+        value = float(self.schedule(done))
+        return float(str(np.float32(value))) if self.lr is None else self.lr * value
+
+    def __str__(self) -> str:
+        return f"the rates of {type(self.schedule).__name__}" if self.lr is None else f"{self.lr:g}"

@@ -23,7 +23,10 @@ def spelled_out(settings: Mapping[str, Any]) -> dict[str, Any]:
     >>> spelled_out({"privacy": "dp:noise=2", "rounds": 3})
     {'privacy': 'dp:noise=2,secure_rng=false'}
     """
-    changed = {}
+    changed: dict[str, Any] = {}
+    own = [Spec.parse(settings[key]) for key in ("model", "lr_schedule") if settings.get(key)]
+    if "as_in_fit" not in settings and not all(spec.is_built_in for spec in own):
+        changed["as_in_fit"] = False
     for key, by_name in _PARAMETERS.items():
         if settings.get(key) and (spec := Spec.parse(settings[key])).is_built_in:
             older = by_name.get(spec.name, {})

@@ -157,3 +157,20 @@ def tiny_noisy(input_shape, num_classes):
 def regression(input_shape, num_classes):
     """Softmax regression that starts quickly."""
     return stack(input_shape, layers.Identity(), layers.Dense(num_classes))
+
+
+class StepCounter(layers.Layer):
+    def build(self, shape):
+        self.steps = self.add_weight((), "zeros", "int64", trainable=False)
+
+    def call(self, x, training=False):
+        if training:
+            self.steps.assign_add(1)
+        return x / (1 + keras.ops.cast(self.steps, "float32"))
+
+
+def counted(input_shape, num_classes):
+    """An integer variable that training raises, and a compiled metric."""
+    model = stack(input_shape, StepCounter(), layers.Dense(num_classes))
+    model.compile(metrics=[keras.metrics.SparseTopKCategoricalAccuracy(2, name="top2")])
+    return model

@@ -11,6 +11,7 @@ from mpifed.core.layout import Layout
 from mpifed.core.protocols import Problem
 from mpifed.engine.dense.network import ACTIVATIONS, Layer, Network
 from mpifed.engine.keras import models
+from mpifed.engine.keras.outputs import is_chosen_by_shape
 
 _ACTIVATION_NAMES = {getattr(keras.activations, name): name for name in (*ACTIVATIONS, "softmax")}
 _LOSSES: dict[Any, Literal["softmax", "sigmoid", "squared"]] = {
@@ -108,7 +109,8 @@ def _activation(layer: keras.Layer) -> str:
 
 
 def _loss(model: keras.Model, last_activation: str) -> Literal["softmax", "sigmoid", "squared"]:
-    [given] = keras.tree.flatten(model.loss)
+    [given, *more] = keras.tree.flatten(model.loss)
+    _need(given is not None and not more and not is_chosen_by_shape(given))
     loss = losses.get(given)
     _need(loss.__module__.startswith("keras.") and not models.loss_weights(model))
     function, options = getattr(loss, "fn", loss), dict(getattr(loss, "_fn_kwargs", {}))

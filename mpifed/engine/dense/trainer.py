@@ -32,6 +32,7 @@ class DenseTrainer:
         self._network, self._backend = network, backend
         self.step, self.weights = backend.step, backend.weights
         self.save, self.close = backend.save, backend.close
+        self.compiled_metrics = backend.compiled_metrics
         model, config = backend.objective.model, backend.config
         is_plain = is_plain_sgd(backend.make_optimizer(model), model.trainable_weights)
         self._trains = is_plain and not config.rule
@@ -52,5 +53,7 @@ class DenseTrainer:
     def evaluate(
         self, weights: Sequence[np.ndarray], pieces: Sequence[Rows], predicts: bool
     ) -> list[Tested]:
+        if self.compiled_metrics:
+            return self._backend.evaluate(weights, pieces, predicts)
         results = map(self._network.evaluate, weights, (piece.read() for piece in pieces))
         return [Tested(scores, own if predicts else None) for scores, own in results]

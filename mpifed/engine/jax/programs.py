@@ -14,6 +14,7 @@ from mpifed.core.protocols import Batch
 from mpifed.engine.config import TrainerConfig
 from mpifed.engine.jax.compiling import Program
 from mpifed.engine.jax.stateless import Arrays, ClientState, StatelessModel, flatten
+from mpifed.engine.keras.objective import RowOutputs
 
 # Without autotuning, every process picks the same kernels, and cuBLAS's need no tuning.
 _REPEATABLE = {
@@ -121,7 +122,7 @@ class Programs:
 
     def _test(
         self, flat: jax.Array, fresh: Arrays, frozen: Arrays, batches: Batch, sizes: jax.Array
-    ) -> tuple[jax.Array, jax.Array]:
+    ) -> tuple[jax.Array, RowOutputs]:
         axes = 0 if flat.ndim == 2 else None, None, None, 0, 0
         return jax.vmap(self._model.test, axes)(flat, fresh, frozen, batches, sizes)
 

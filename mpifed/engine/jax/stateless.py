@@ -16,7 +16,7 @@ from mpifed.core.layout import Layout
 from mpifed.core.protocols import Batch
 from mpifed.engine.config import TrainerConfig
 from mpifed.engine.jax.kernels import for_lanes
-from mpifed.engine.keras.objective import Objective
+from mpifed.engine.keras.objective import Objective, RowOutputs
 from mpifed.engine.keras.optimizers import is_plain_sgd
 from mpifed.engine.keras.padding import can_pad
 
@@ -28,7 +28,7 @@ _tracing = threading.RLock()  # tracing replaces some of Keras' functions for al
 class ClientState(NamedTuple):
     trainable: Arrays
     statistics: Arrays
-    integers: Arrays  # the model's integer weights, which every client starts afresh
+    integers: Arrays  # the model's frozen integer weights, which every client starts afresh
     optimizer: Arrays
     seeds: Arrays
     scores: jax.Array  # examples, summed loss, correct
@@ -78,7 +78,7 @@ class StatelessModel:
     def begin(self, flat: jax.Array, optimizer_state: Arrays, seed: jax.Array) -> ClientState:
         """Each generator gets a stream of its own. Its second word counts its draws."""
         variables, cut = [*self._trainable, *self._statistics], len(self._trainable)
-        tensors = [t.astype(v.dtype) for t, v in zip(self.unflatten(flat), variables, strict=True)]
+        tensors = list(map(_as_value_of, variables, self.unflatten(flat)))
         seeds = [jnp.array([seed + i, 0]).astype(own.dtype) for i, own in enumerate(self._seeds)]
         integers, slots = np.s_[: len(self._integers), len(self._integers) :]
         own = list(optimizer_state[integers]), list(optimizer_state[slots])
@@ -116,12 +116,11 @@ class StatelessModel:
 
     def test(
         self, flat: jax.Array, fresh: Arrays, frozen: Arrays, batch: Batch, rows: jax.Array
-    ) -> tuple[jax.Array, jax.Array]:
-        """The scores of the batch's first `rows`, and the predictions for all."""
+    ) -> tuple[jax.Array, RowOutputs]:
+        """The scores of the batch's first `rows`, and the outputs for all."""
         state, real = self.begin(flat, fresh, jnp.int32(0)), self._real(batch, rows)
         with self._holding(state, frozen, real), jax.default_matmul_precision(self._precision):
-            measured = self._objective.measure(*batch, training=False, real=real)
-            return measured.scores, self._objective.outputs[0].predictions(measured.first_output)
+            return self._objective.test(*batch, real)
 
     def residuals(self, state: ClientState, frozen: Arrays, batch: Batch) -> Any:
         """What the backward pass keeps of the forward pass."""
@@ -185,6 +184,11 @@ class StatelessModel:
 
 def flatten(tensors: Sequence[jax.Array]) -> jax.Array:
     return jnp.concatenate([tensor.astype(jnp.float32).reshape(-1) for tensor in tensors])
+
+
+def _as_value_of(variable: keras.Variable, tensor: jax.Array) -> jax.Array:
+    fitted = tensor if "float" in variable.dtype else jnp.rint(tensor)
+    return fitted.astype(jax.dtypes.canonicalize_dtype(variable.dtype))
 
 
 def _corrected(gradients: Sequence[jax.Array], weights: Arrays, terms: Mapping[str, Any]) -> Arrays:

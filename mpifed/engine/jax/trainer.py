@@ -13,7 +13,6 @@ import keras
 import numpy as np
 
 from mpifed.core import heartbeat
-from mpifed.core.errors import InputError
 from mpifed.core.layout import Weights
 from mpifed.core.protocols import Batch, Rows, Scores
 from mpifed.core.trainer import (
@@ -54,8 +53,7 @@ class JaxTrainer(KerasTrainer):
     def __init__(self, config: TrainerConfig) -> None:
         self._device = startup.own_device(config.device)
         super().__init__(config, startup.compute_capability(config.device))
-        if any(getattr(own, "stateful", False) for own in models.all_layers(self.objective.model)):
-            raise InputError(f"{config.model} has a stateful layer, which JAX cannot train here.")
+        models.refuse_stateful(self.objective.model)
         limit, memory = startup.memory_bytes(config.device)
         budget = min(limit // 4 // config.device.sharers, _MOST_RESIDENT_BYTES)
         self._data = DeviceData(self._device, budget)
@@ -183,10 +181,12 @@ class JaxTrainer(KerasTrainer):
         else:
             flat = np.stack(weights + weights[:1] * (lanes - len(weights)))
         batches = self._data.for_testing(pieces, segments.row_positions(rows, width))
-        scores, predicted = self._programs.test(flat, self._fresh, self._frozen, batches, rows)
-        scores, predicted = jax.device_get((scores, predicted if predicts else None))
+        scores, outputs = self._programs.test(flat, self._fresh, self._frozen, batches, rows)
+        if not (predicts or self.compiled_metrics):
+            return [Tested(Scores(*own), None) for own in scores.tolist()[: len(pieces)]]
+        scores, outputs = jax.device_get((scores, outputs))
         return [
-            Tested(Scores(*scores[k].tolist()), predicted[k, :size] if predicts else None)
+            self._tested(scores[k], outputs.rows(np.s_[k, :size]), predicts)
             for k, size in enumerate(sizes.tolist())
         ]
 

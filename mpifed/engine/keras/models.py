@@ -1,10 +1,11 @@
 """Getting a Keras model from a spec, and describing its weights."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import keras
 import numpy as np
@@ -37,6 +38,25 @@ def build_model(spec: Spec, problem: Problem) -> keras.Model:
             "Put the custom loss in compute_loss."
         )
     return model
+
+
+def refuse_unlike_fit(model: keras.Model) -> None:
+    """Refuse what would mean something else here than in `fit` and `evaluate`."""
+    if type(model).test_step is not keras.Model.test_step:
+        raise InputError(
+            "the model overrides test_step, which mpifed's compiled test cannot run. Put the "
+            "custom loss in compute_loss, and compile the model with its metrics."
+        )
+    refuse_stateful(model)
+
+
+def refuse_stateful(model: keras.Model) -> None:
+    for layer in all_layers(model):
+        if getattr(layer, "stateful", False):
+            raise InputError(
+                f"the layer {layer.name} is stateful, and a client's shuffled batches do not "
+                "continue each other. Set stateful=False, and give each example its whole sequence."
+            )
 
 
 def load_model(
@@ -85,7 +105,8 @@ def loss_weights(model: keras.Model) -> Any:
     return model._compile_config.config.get("loss_weights")
 
 
-def layout_of(model: keras.Model) -> Layout:
+def layout_of(model: keras.Model, find_written: Callable[[], set[int]] = set) -> Layout:
+    """`find_written` gives the ids of the variables that a step of training assigns."""
     trainable = {id(weight) for weight in model.trainable_weights}
     # Keras calls both statistics and frozen weights non-trainable; their layer tells them apart.
     statistics = {
@@ -95,6 +116,15 @@ def layout_of(model: keras.Model) -> Layout:
         for weight in layer._non_trainable_variables
         if "float" in weight.dtype
     }
+    # A layer of the user's may also keep a counter, or change a weight though it is frozen.
+    unknown = {
+        id(weight)
+        for layer in all_layers(model)
+        if not type(layer).__module__.startswith("keras.")
+        for weight in (*layer._trainable_variables, *layer._non_trainable_variables)
+    }
+    if unknown - trainable - statistics:
+        statistics |= unknown & find_written()
 
     def kind(weight: keras.Variable) -> Kind:
         if id(weight) in trainable:
@@ -140,10 +170,11 @@ def _is_plain(model: keras.Model) -> bool:
 
 
 def _copy(model: keras.Model) -> keras.Model:
-    copy = keras.models.clone_model(model)
+    with mock.patch.object(model, "compiled", False):  # Keras would look a loss up by its name
+        copy = keras.models.clone_model(model)
     set_weights(copy, model.get_weights())
     for theirs, ours in zip(model.weights, copy.weights, strict=True):
         ours.trainable = theirs.trainable
-    if getattr(model, "loss", None) is not None:
+    if model.compiled:  # without its metrics, whose code the saved model would need
         copy.compile("sgd", model.loss, loss_weights(model))
     return copy

@@ -22,16 +22,35 @@ MEAN = "sum_over_batch_size"  # Keras' name for the usual reduction of a loss
 class Measured(NamedTuple):
     loss: Tensor
     scores: Tensor  # examples, summed loss, correct
-    first_output: Tensor
+    outputs: list[Tensor]  # one for each head, like the targets
+    targets: list[Tensor]
+    masks: dict[int, Tensor]  # the labels that count, of the heads in which some may not
+
+
+class RowOutputs(NamedTuple):
+    """What a test gives for each row. Only compiled metrics need the outputs and the targets."""
+
+    predictions: Tensor
+    masks: dict[int, Tensor]
+    outputs: list[Tensor]
+    targets: list[Tensor]
+
+    def rows(self, which: Any) -> "RowOutputs":
+        return tree.map_structure(lambda array: array[which], self)
 
 
 class Objective:
-    """A model's own loss where it has one, else the usual loss of each output's task."""
+    """A model's own loss where it has one, else the usual loss of each output's task.
 
-    def __init__(self, model: keras.Model, problem: Problem) -> None:
-        self.model, self._problem = model, problem
-        x, y = (map_tree(ops.convert_to_tensor, part) for part in problem.sample)
+    `as_in_fit` is the setting of that name.
+    """
+
+    def __init__(self, model: keras.Model, problem: Problem, as_in_fit: bool = True) -> None:
+        self.model, self._problem, self._as_in_fit = model, problem, as_in_fit
+        self.keeps_outputs = False
+        x, y = self._sample = [map_tree(ops.convert_to_tensor, part) for part in problem.sample]
         raw = self._forward(x, training=False)
+        self._structure = tree.map_structure(lambda _: 0, raw)
         self._places = _places_of_labels(model, raw, y)
         values, given = tree.flatten(raw), _losses_of(model, raw)
         self.outputs = [
@@ -48,9 +67,8 @@ class Objective:
         ]
         trimmed = (o.trimmed(values[p]) for o, p in zip(self.outputs, self._places, strict=True))
         self.has_masked_output = any(get_keras_mask(own) is not None for own in trimmed)
-        if getattr(model, "loss", None) is None:
-            losses = self._as_outputs(raw, [output.default_loss() for output in self.outputs])
-            model.compile("sgd", losses)
+        if model.loss is None and not (as_in_fit and model.compiled and self._adds_losses()):
+            model.compile("sgd", self.as_outputs([own.default_loss() for own in self.outputs]))
         self.reductions = {getattr(f, "reduction", MEAN) for f in tree.flatten(model.loss)}
         self._tells_training = "training" in inspect.signature(model.compute_loss).parameters
         # Keras makes a loss's variables on its first call, which cannot be inside a loop.
@@ -58,37 +76,61 @@ class Objective:
 
     def measure(self, x: Tree, y: Tree, *, training: bool, real: Tensor | None = None) -> Measured:
         """`real` is 0 for the rows that only fill up a batch."""
-        raw = self._forward(x, training)
-        labels = leaves(y)
-        in_order = [tree.flatten(raw)[place] for place in self._places]
-        values = [output.trimmed(v) for output, v in zip(self.outputs, in_order, strict=True)]
+        raw, labels = tree.flatten(self._forward(x, training)), leaves(y)
+        values = [o.trimmed(raw[p]) for o, p in zip(self.outputs, self._places, strict=True)]
         counted = [
             _masked(o.counted(own), real) for o, own in zip(self.outputs, labels, strict=True)
         ]
+        masks = self._masks(labels, values)
+        is_sum = self.reductions <= {"sum", "none", None}
 
         sample_weight = None
         class_weights = self._problem.class_weights if training else None
         has_padding = any(output.head.padding is not None for output in self.outputs)
         if real is not None or has_padding or class_weights is not None:
             # Keras divides by all the labels, and the mean must be over those that count.
-            weights = [ops.divide_no_nan(mask, ops.mean(mask)) for mask in counted]
+            is_mean = not (is_sum and self._as_in_fit)
+            weights = [ops.divide_no_nan(c, ops.mean(c)) if is_mean else c for c in counted]
             if class_weights is not None:
                 weights[0] *= ops.take(class_weights, labels[0])
-            sample_weight = self._as_outputs(raw, weights)
+            sample_weight = self.as_outputs(weights)
 
         targets = list(map(Output.targets, self.outputs, labels, values))
         loss = self.model.compute_loss(
             x,
-            self._as_outputs(raw, targets),
-            self._as_outputs(raw, values),
+            self.as_outputs(targets),
+            self.as_outputs(values),
             sample_weight,
             **({"training": training} if self._tells_training else {}),
         )
-        count, loss = ops.sum(counted[0]), ops.cast(loss, "float32")
-        correct = ops.sum(counted[0] * self.outputs[0].hits(labels[0], values[0]))
-        is_sum = self.reductions <= {"sum", "none", None}
+        scored = _masked(ops.cast(masks[0], "float32"), real) if 0 in masks else counted[0]
+        count, loss = ops.sum(scored), ops.cast(loss, "float32")
+        correct = ops.sum(scored * self.outputs[0].hits(labels[0], values[0]))
         summed = ops.sum(loss) if is_sum else ops.mean(loss) * count
-        return Measured(loss, ops.stack([count, summed, correct]), values[0])
+        return Measured(loss, ops.stack([count, summed, correct]), values, targets, masks)
+
+    def test(self, x: Tree, y: Tree, real: Tensor | None = None) -> tuple[Tensor, RowOutputs]:
+        """The scores of a batch, and the outputs by row."""
+        _, scores, outputs, targets, masks = self.measure(x, y, training=False, real=real)
+        predictions = self.outputs[0].predictions(outputs[0])
+        if not self.keeps_outputs:
+            return scores, RowOutputs(predictions, masks, [], [])
+        outputs = [ops.cast(own, "float32") for own in outputs]
+        return scores, RowOutputs(predictions, masks, outputs, targets)
+
+    def test_sample(self) -> RowOutputs:
+        return tree.map_structure(np.asarray, self.test(*self._sample)[1])
+
+    def written_by_training(self) -> set[int]:
+        """The ids of the variables that the model itself assigns in a step of training."""
+        with keras.StatelessScope(collect_losses=True) as scope:
+            self.measure(*self._sample, training=True)
+        return set(scope.state_mapping)
+
+    def as_outputs(self, by_head: list[Any]) -> Tree:
+        """One item for each head, in the structure of the model's outputs."""
+        in_order = [by_head[head] for head in np.argsort(self._places)]
+        return tree.pack_sequence_as(self._structure, in_order)
 
     def first_output(self, x: Tree) -> Tensor:
         """The values for the first head, with dropout off."""
@@ -104,11 +146,26 @@ class Objective:
             x = ops.reshape(x, (-1, *declared[1:]))
         if isinstance(x, tuple) and isinstance(declared, list):
             x = list(x)
+        if self._as_in_fit and not self.model._call_has_training_arg:
+            return self.model(x)  # so its layers never learn that they train, as in `fit`
         return self.model(x, training=training)
 
-    def _as_outputs(self, raw: Tree, by_head: list[Any]) -> Tree:
-        """One item for each head, in the structure of the model's outputs."""
-        return tree.pack_sequence_as(raw, [by_head[head] for head in np.argsort(self._places)])
+    def _masks(self, labels: list[Tensor], values: list[Tensor]) -> dict[int, Tensor]:
+        """By the data's label for padding, or else by the mask that Keras put on the output."""
+        masks = {}
+        for index, (output, own) in enumerate(zip(self.outputs, values, strict=True)):
+            mask = get_keras_mask(own) if self._as_in_fit else None
+            if output.head.padding is not None:
+                masks[index] = output.counted(labels[index]) > 0
+            elif mask is not None and len(mask.shape) == len(own.shape) - 1:
+                masks[index] = ops.cast(mask, "bool")
+        return masks
+
+    def _adds_losses(self) -> bool:
+        """Whether a layer calls `add_loss`. A penalty on the weights is no loss to train on."""
+        with keras.StatelessScope(collect_losses=True) as scope:
+            self._forward(self._sample[0], training=True)
+        return bool(scope.losses)
 
     def _ends_in_sigmoid(self, x: Tree, place: int, values: Tensor) -> bool:
         """Values between 0 and 1 could be logits too, so the last operation decides."""

@@ -3,7 +3,7 @@
 import inspect
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from mpifed.core.catalog import Catalog
@@ -40,8 +40,13 @@ def check_optimizer(spec: Spec) -> None:
         raise InputError("give the learning rate with --lr, not as a parameter.")
 
 
-def make_optimizer(spec: Spec, lr: float, scales_loss: bool = False) -> Any:
-    """A new Keras optimiser whose rate the engine can set."""
+def make_optimizer(
+    spec: Spec, lr: float, scales_loss: bool = False, twins: Iterable[tuple[Any, Any]] | None = None
+) -> Any:
+    """A new Keras optimiser whose rate the engine can set.
+
+    `twins` pairs each weight as the user knows it with the one that will be trained.
+    """
     from keras import optimizers
 
     with blame(f"the optimiser {spec}"):
@@ -49,24 +54,41 @@ def make_optimizer(spec: Spec, lr: float, scales_loss: bool = False) -> Any:
         given = made if isinstance(made, optimizers.Optimizer) else made()
         if not isinstance(given, optimizers.Optimizer):
             raise InputError(f"{spec} gave a {type(given).__name__}, not a Keras optimiser.")
-        config = given.get_config()
-        if config.get("use_ema"):
+        inner = getattr(given, "inner_optimizer", given)
+        if inner.use_ema:
             raise InputError("use_ema has no effect here: a client sends its last weights.")
-        if isinstance(config.get("learning_rate"), dict):
-            raise InputError(f"{spec} has a schedule of its own; use --lr and --lr-schedule.")
+        if callable(rate := inner._learning_rate):
+            raise InputError(
+                f"{spec} has a schedule of its own, {type(rate).__name__}, which counts steps, and "
+                "a client's optimiser starts anew in each round. Give it as --lr-schedule, where "
+                "it counts rounds."
+            )
         if not spec.is_built_in and not math.isclose(
             own := float(given.learning_rate), lr, rel_tol=1e-5
         ):
             warnings.warn(
                 f"--lr {lr:g} replaces the optimiser's own rate of {own:g}.", stacklevel=1
             )
-        optimizer = type(given).from_config(config)
-        for name, value in vars(given).items():  # a config leaves these out
-            if name.startswith("_exclude_from_weight_decay") and not name.endswith("cache"):
-                setattr(optimizer, name, value)
+        optimizer = type(given).from_config(given.get_config())
+        _copy_exclusions(inner, getattr(optimizer, "inner_optimizer", optimizer), twins)
     if scales_loss and not isinstance(optimizer, optimizers.LossScaleOptimizer):
         return optimizers.LossScaleOptimizer(optimizer)  # as compile() does for float16
     return optimizer
+
+
+def _copy_exclusions(given: Any, copy: Any, twins: Iterable[tuple[Any, Any]] | None) -> None:
+    """Hand on what `exclude_from_weight_decay` was told, which a config leaves out."""
+    for name, value in vars(given).items():
+        if name.startswith("_exclude_from_weight_decay") and not name.endswith("cache"):
+            setattr(copy, name, value)
+    if twins is not None and (listed := getattr(given, "_exclude_from_weight_decay", None)):
+        keys = {given._var_key(theirs): copy._var_key(ours) for theirs, ours in twins}
+        if not listed <= keys.keys():
+            raise InputError(
+                "the optimiser's exclude_from_weight_decay lists variables of another model. "
+                "Give it var_names, or pass that model itself."
+            )
+        copy._exclude_from_weight_decay = {keys[key] for key in listed}
 
 
 def is_plain_sgd(optimizer: Any, trainable: Sequence[Any]) -> bool:

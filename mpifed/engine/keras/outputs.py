@@ -98,8 +98,15 @@ class Output:
         return values[..., min(self.units - 1, 1)] if self.head.task == "binary" else values
 
 
+def is_chosen_by_shape(loss: Any) -> bool:
+    """Whether it is the name for which `compile` picks a cross-entropy by the labels' shape."""
+    return isinstance(loss, str) and loss.lower() in ("crossentropy", "ce")
+
+
 def _stock_name(loss: Any) -> str | None:
     """The name of a loss that comes with Keras."""
+    if is_chosen_by_shape(loss):
+        return "sparse"
     loss = keras.losses.get(loss)
     if not loss.__module__.startswith("keras."):
         return None

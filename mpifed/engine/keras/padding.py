@@ -7,6 +7,7 @@ from keras import layers
 
 from mpifed.engine.keras import models
 from mpifed.engine.keras.objective import MEAN, Objective
+from mpifed.engine.keras.outputs import is_chosen_by_shape
 
 # Keras' own layers treat each row alone, but for these. BatchNorm does once it is given a mask.
 _MIXING_ROWS = (layers.Lambda, layers.ActivityRegularization, layers.MixUp, layers.CutMix)
@@ -36,7 +37,7 @@ def can_pad(objective: Objective) -> bool:
 
 
 def _is_loss_by_row(given: Any) -> bool:
-    if given is None:
+    if given is None or is_chosen_by_shape(given):
         return False
     loss = keras.losses.get(given)
     options = getattr(loss, "_fn_kwargs", {})

@@ -10,9 +10,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from mpifed.core.errors import InputError
+from mpifed.core.errors import InputError, naming
 from mpifed.core.layout import Weights
-from mpifed.core.protocols import Batch, Rows
+from mpifed.core.protocols import Batch, Rows, Scores
 from mpifed.core.trainer import (
     ClientBatch,
     GradientCorrection,
@@ -25,7 +25,8 @@ from mpifed.core.trainer import (
 from mpifed.core.user_code import blame
 from mpifed.engine.config import TrainerConfig
 from mpifed.engine.keras import models, sizes
-from mpifed.engine.keras.objective import Objective
+from mpifed.engine.keras.compiled_metrics import CompiledMetrics, compiled_metrics_of
+from mpifed.engine.keras.objective import Objective, RowOutputs
 from mpifed.engine.keras.optimizers import make_optimizer
 from mpifed.engine.sums import with_huge_updates
 
@@ -43,7 +44,9 @@ class KerasTrainer(ABC):
         self.objective = self._build(0)
         model = self.objective.model
         sizes.check_model(model, config)
-        self.layout = models.layout_of(model)
+        with self._building(0), blame(f"running the model {config.model}"):
+            find_written = self.objective.written_by_training if config.as_in_fit else set
+            self.layout = models.layout_of(model, find_written)
         if not self.layout.trainable_size:
             raise InputError(f"the model {config.model} has no trainable weights.")
         if self._policy and not models.computes_in_half(model):
@@ -55,6 +58,7 @@ class KerasTrainer(ABC):
         self._as_built = None if config.model.is_built_in else model.get_weights()
         if config.weights_file:
             models.load_weights_file(model, config.weights_file)
+        self.compiled_metrics = self._compiled_metrics() if config.as_in_fit else None
 
     def train(self, clients: ClientBatch, wanted: Wanted) -> Trained:
         return with_huge_updates(self._train, clients, wanted, self.layout)
@@ -105,7 +109,31 @@ class KerasTrainer(ABC):
 
     def make_optimizer(self, model: keras.Model) -> Any:
         is_half = model.dtype_policy.name == "mixed_float16"
-        return make_optimizer(self.config.optimizer, self.config.lr, scales_loss=is_half)
+        # The user's optimiser may name weights of the model that this one is a copy of.
+        twins = zip(self._as_given.weights, model.weights, strict=True)
+        config = self.config
+        return make_optimizer(
+            config.optimizer, config.lr, is_half, twins if config.as_in_fit else None
+        )
+
+    @property
+    def _as_given(self) -> keras.Model:
+        """The user's own object, if the model is a copy of one."""
+        given = self.config.model.target
+        return given if isinstance(given, keras.Model) else self.objective.model
+
+    def _compiled_metrics(self) -> CompiledMetrics | None:
+        what = f"the compiled metrics of {self.config.model}"
+        with self._building(0), naming(what), blame("computing them"):
+            metrics = compiled_metrics_of(self._as_given, len(self.objective.outputs))
+            scale = self.config.target_scale
+            return None if metrics is None else CompiledMetrics(metrics, self.objective, scale)
+
+    def _tested(self, scores: np.ndarray, outputs: RowOutputs, predicts: bool) -> Tested:
+        """The result of a piece, from its outputs on the host."""
+        state = self.compiled_metrics.state(outputs) if self.compiled_metrics else None
+        by_row = (outputs.predictions, outputs.masks.get(0)) if predicts else (None, None)
+        return Tested(Scores(*scores.tolist()), *by_row, state)
 
     @abstractmethod
     def _building(self, index: int) -> AbstractContextManager[Any]:
@@ -116,11 +144,17 @@ class KerasTrainer(ABC):
         with self._building(index), models.seeded(config.seed), models.computing_in(self._policy):
             build = partial(models.build_model, config.model, problem)
             model = self._placed(sizes.built_if_it_fits(build, config))
+            if config.as_in_fit:
+                models.refuse_unlike_fit(model)
             try:
                 with blame("running it"):
-                    return Objective(model, problem)
+                    objective = Objective(model, problem, config.as_in_fit)
             except InputError as error:
                 raise InputError(f"{config.model} does not fit {problem.name}: {error}") from error
+        if config.as_in_fit:
+            models.refuse_stateful(model)  # its first call may have made more layers
+        objective.keeps_outputs = bool(index and self.compiled_metrics)
+        return objective
 
     def _placed(self, model: keras.Model) -> keras.Model:
         """The model on this rank's device, also if the user has built it on another."""

@@ -54,7 +54,7 @@ class Descent:
 
     def _gradients(self, measure: Callable[[], Measured]) -> tuple[list[Any], tf.Tensor]:
         with tf.GradientTape() as recording:
-            loss, scores, _ = measure()
+            loss, scores, *_ = measure()
             loss = self._optimizer.scale_loss(loss)
         return recording.gradient(loss, [variable.value for variable in self._trainable]), scores
 

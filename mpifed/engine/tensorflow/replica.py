@@ -15,7 +15,7 @@ from mpifed.core.layout import Layout
 from mpifed.core.protocols import Batch
 from mpifed.core.trees import Tree, map_tree
 from mpifed.engine.config import TrainerConfig
-from mpifed.engine.keras.objective import Measured, Objective
+from mpifed.engine.keras.objective import Measured, Objective, RowOutputs
 from mpifed.engine.tensorflow.descent import Descent
 from mpifed.engine.tensorflow.randomness import RandomState, unkeyed_draws
 from mpifed.engine.tensorflow.step_buffer import BufferFormat, StepBuffer
@@ -45,7 +45,8 @@ class Replica:
         self._random = RandomState(objective.model)
         cut = self._trainables
         self._descent = Descent(optimizer, self._shared[:cut], self._shared[cut:], config.rule)
-        scratch = [w for w in weights if "float" not in w.dtype] + self._descent.variables
+        frozen = [weights[index] for index in layout.indices("frozen")]
+        scratch = [w for w in frozen if "float" not in w.dtype] + self._descent.variables
         self._fresh = [(variable, _initial_value(variable)) for variable in scratch]
         self._state_forms = [tf.TensorSpec(variable.shape, variable.dtype) for variable in scratch]
         self._steppers: dict[tuple[bool, frozenset[str]], Any] = {}
@@ -218,11 +219,10 @@ class Replica:
     def _by_tensor(self, terms: Mapping[str, tf.Tensor]) -> dict[str, Any]:
         return {name: t if name == "mu" else self._unflatten(t) for name, t in terms.items()}
 
-    def _test(self, flat: tf.Tensor, x: Tree, y: Tree) -> tuple[tf.Tensor, tf.Tensor]:
+    def _test(self, flat: tf.Tensor, x: Tree, y: Tree) -> tuple[tf.Tensor, RowOutputs]:
         self._assign(self._unflatten(flat))
         self._random.reseed(tf.constant(0))
-        measured = self._objective.measure(x, _as_labels(y), training=False)
-        return measured.scores, self._objective.outputs[0].predictions(measured.first_output)
+        return self._objective.test(x, _as_labels(y))
 
     def _reset(
         self, origin: Sequence[tf.Tensor], seed: tf.Tensor, state: Sequence[tf.Tensor] = ()
@@ -236,7 +236,8 @@ class Replica:
 
     def _assign(self, values: Sequence[tf.Tensor]) -> None:
         for variable, value in zip(self._shared, values, strict=True):
-            variable.value.assign(tf.cast(value, variable.dtype))
+            fitted = value if "float" in variable.dtype else tf.round(value)
+            variable.value.assign(tf.cast(fitted, variable.dtype))
 
     def _rows(self, count: int | None, sample: Batch | None = None) -> tuple[Tree, Tree]:
         def form(array: np.ndarray) -> tf.TensorSpec:

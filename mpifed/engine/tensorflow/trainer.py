@@ -137,9 +137,10 @@ class TensorFlowTrainer(KerasTrainer):
         for flat, piece in zip(weights, pieces, strict=True):
             batch = piece.read()
             with self._replica() as replica:
-                scores, predictions = replica.test(self._tensor(flat), *batch)
-            own = np.asarray(predictions) if predicts else None
-            tested.append(Tested(Scores(*scores.numpy().tolist()), own))
+                scores, outputs = replica.test(self._tensor(flat), *batch)
+                if predicts or self.compiled_metrics:
+                    outputs = keras.tree.map_structure(np.asarray, outputs)
+            tested.append(self._tested(scores.numpy(), outputs, predicts))
         return tested
 
     def _run(

@@ -42,6 +42,8 @@ def clipped(update: np.ndarray, norm: float, limit: float) -> np.ndarray:
     >>> clipped(np.array([3.0, 4.0]), 5, 1)
     array([0.6, 0.8])
     """
+    if norm > 1e30 * limit:  # as a float32, the factor would lose its digits
+        return (update * np.float64(limit / norm)).astype(update.dtype)
     return update if norm <= limit else update * (limit / norm)
 
 

@@ -1,5 +1,6 @@
 """Evaluation: the pieces that workers test, and the scores that the server makes of them."""
 
+import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,7 +11,8 @@ import numpy as np
 from mpifed.core.errors import InputError
 from mpifed.core.protocols import ClientScore, Rows, Scores
 from mpifed.core.settings import Settings
-from mpifed.core.trainer import Tested
+from mpifed.core.specs import Spec, Specs
+from mpifed.core.trainer import ModelMetrics, Tested
 from mpifed.core.trees import leaves
 from mpifed.data.batches import batch_sizes
 from mpifed.data.federation import Federation
@@ -36,9 +38,8 @@ class Evaluation:
 
     def __init__(self, settings: Settings, data: Federation, goal: Goal | None) -> None:
         self._data, self._head, self._goal = data, data.train.head, goal
-        self._metrics = {
-            metrics.name_of(spec): metrics.METRICS.make(spec) for spec in settings.metrics
-        }
+        self._metrics = {metrics.name_of(s): metrics.make_metric(s) for s in settings.metrics}
+        self.compiled: ModelMetrics | None = None  # set once there is a model
 
         self._sources = {split: data.source(split) for split in ("train", "val", "test")}
         self._sources |= {"attack": targets_of(goal, data)} if goal else {}
@@ -65,6 +66,12 @@ class Evaluation:
                 f"--metrics would pool {pooled_bytes / 2**30:.1f} GiB of predictions; "
                 "the limit is 1 GiB. Loss and accuracy need none."
             )
+
+    def with_compiled_metrics(self, settings: Settings) -> Settings:
+        """The settings as if --metrics also named the model's own, which gives their columns."""
+        names = self.compiled.names if self.compiled else []
+        more = [Spec(name) for name in names if name not in self._metrics]
+        return dataclasses.replace(settings, metrics=Specs([*settings.metrics, *more]))
 
     def rows(self, piece: Piece) -> Rows:
         return Rows(self._sources[piece.split], piece.rows)
@@ -115,6 +122,8 @@ class Evaluation:
         scores = {"loss": sums.loss}
         if self._head.task != "regression":
             scores["accuracy"] = sums.accuracy
+        if self.compiled:
+            scores |= self.compiled.results([np.asarray(own.metric_state) for _, own in pool])
         if self._metrics:
             y, predicted = self._labels_and_predictions(pool)
             is_finite = len(y) and np.isfinite(predicted).all()
@@ -133,15 +142,18 @@ class Evaluation:
     ) -> tuple[np.ndarray, np.ndarray]:
         y = np.concatenate([leaves(self._data.examples(p.split).y)[0][p.rows] for p, _ in pool])
         predicted = np.concatenate([np.asarray(result.predictions) for _, result in pool])
+        masks = [result.mask for _, result in pool if result.mask is not None]
+        counts = np.concatenate(masks).reshape(-1) if masks else slice(None)
         if self._head.task == "regression":
             mean, deviation = self._data.store.description.target_scale or (0, 1)
             both = np.array([y.reshape(predicted.shape), predicted], float) * deviation + mean
-            return both[0], both[1]
+            if masks and predicted.ndim > 2:  # a row for each step of a sequence
+                both = both.reshape(2, -1, predicted.shape[-1])
+            return both[0][counts], both[1][counts]
         y = y.astype(np.int32).reshape(-1)
         predicted = (
             predicted.reshape(-1) if predicted.size == len(y) else predicted.reshape(len(y), -1)
         )
-        counts = slice(None) if self._head.padding is None else y != self._head.padding
         return y[counts], predicted[counts]
 
 

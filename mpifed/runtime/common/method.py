@@ -1,6 +1,5 @@
 """The method of a run: the parts that the settings name, and how they meet the model."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +12,7 @@ from mpifed.methods.algorithms import ALGORITHMS, Algorithm
 from mpifed.methods.algorithms.base import has_own_client_update
 from mpifed.methods.compression import Compressor
 from mpifed.methods.samplers import SAMPLERS, Sampler
-from mpifed.methods.schedules import SCHEDULES
+from mpifed.methods.schedules import Rates
 from mpifed.runtime.setup.privacy_checks import check_statistics
 
 MAX_EDGE_BYTES = 8 << 30  # each rank holds a model and a sum for every edge
@@ -25,7 +24,7 @@ class Strategy:
 
     algorithm: Algorithm
     sampler: Sampler
-    schedule: Callable[[int], float]  # the factor on the rate, after so many rounds
+    rates: Rates
     compressor: Compressor | None
 
 
@@ -64,8 +63,7 @@ def make_strategy(
     settings: Settings, algorithm: Algorithm, compressor: Compressor | None
 ) -> Strategy:
     """The algorithm and the compressor come first, since they bear on the other settings."""
-    sampler, schedule = SAMPLERS.make(settings.sampler), SCHEDULES.make(settings.lr_schedule)
-    return Strategy(algorithm, sampler, schedule, compressor)
+    return Strategy(algorithm, SAMPLERS.make(settings.sampler), Rates.of(settings), compressor)
 
 
 def make_method(settings: Settings, strategy: Strategy, layout: Layout) -> Method:

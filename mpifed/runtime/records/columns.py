@@ -38,15 +38,20 @@ def edge_columns(settings: Settings) -> list[str]:
     return ["round", "edge", "clients", "examples", *tests]
 
 
-def check_columns(settings: Settings, task: str | None = None) -> None:
-    """Check --stop-at and --keep-best; once the data is known, against its task too."""
+def check_columns(settings: Settings, task: str | None = None, is_final: bool = False) -> None:
+    """Check --stop-at and --keep-best; once the data is known, against its task too.
+
+    Until the check `is_final`, a model of the user's may still bring compiled metrics.
+    """
+    may_come = ("test_", "val_") if settings.holdout else ("test_",)
+    is_open = not is_final and settings.model and not settings.model.is_built_in
     known = [c for c in score_columns(settings) if task != "regression" or "accuracy" not in c]
     target = settings.stop_at
     for flag, column in (
         ("--stop-at", target and target.column),
         ("--keep-best", settings.keep_best),
     ):
-        if column and column not in known:
+        if column and column not in known and not (is_open and column.startswith(may_come)):
             hint = suggest(column, known)
             if column.startswith(VALIDATION) and not settings.holdout:
                 hint = "Validation scores need --holdout."

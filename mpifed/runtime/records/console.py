@@ -55,7 +55,7 @@ class Console:
         self.say("\n".join(headlines(training.data)))
         self.say(
             f"model    {settings.model}, by {settings.algorithm} with {settings.optimizer} at "
-            f"{settings.lr:g}, on {training.cohort_size:,} clients a round"
+            f"{training.strategy.rates}, on {training.cohort_size:,} clients a round"
         )
         if settings.attack or defense.needs_every_update:
             attackers = int(training.adversary.is_attacker.sum())

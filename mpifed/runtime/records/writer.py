@@ -52,10 +52,11 @@ class RunWriter(BaseWriter):
         self.diverged_rounds = 0  # in a row
         hooks = job.pipelines[0].server_hooks
         own_columns = [*(c for own in hooks for c in own.columns), *job.method.algorithm.columns]
+        scored = job.evaluation.with_compiled_metrics(settings)
         columns = {
-            names.ROUNDS: round_columns(settings, own_columns),
+            names.ROUNDS: round_columns(scored, own_columns),
             names.CLIENT_EVAL: _CLIENT_EVAL_COLUMNS,
-            names.EDGES: edge_columns(settings),
+            names.EDGES: edge_columns(scored),
             **{name: listed for own in hooks for name, listed in own.tables.items()},
         }
         manifest = {"kind": kind} | first_manifest(job, requested, command)

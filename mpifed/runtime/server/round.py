@@ -76,7 +76,7 @@ class ServerRound:
             )
         flat = np.concatenate([weights, self.flat[len(weights) :] + mean.statistics])
         flat[private] = self.flat[private]
-        return flat
+        return self.job.layout.rounded(flat)
 
     def sample(self, turn: int) -> np.ndarray:
         cohort, dropped = self._sampling.draw(turn)
@@ -179,7 +179,7 @@ class ServerRound:
 
 
 def _learning_rate(job: Job, number: int) -> float:
-    lr = job.settings.lr * float(job.method.schedule(number - 1))
+    lr = job.method.rates(number - 1)
     if not 0 <= lr < math.inf:
         raise RunError(f"the schedule {job.settings.lr_schedule} gave a rate of {lr}.")
     return lr

@@ -48,6 +48,10 @@ CATALOGS: dict[str, Catalog[Any]] = {
 
 def checked(settings: Settings) -> Settings:
     extra = {metrics.name_of(s): s for s in settings.metrics if str(s) not in metrics.ALWAYS}
+    for spec in settings.metrics:
+        other = extra.get(name := metrics.name_of(spec), spec)
+        if other != spec or other.target is not spec.target:
+            raise InputError(f"--metrics: two are called {name}. Give each a name of its own.")
     settings = dataclasses.replace(settings, metrics=Specs(extra.values()))
     own_checks = {"dataset": check_dataset, "model": _check_model, "optimizer": check_optimizer}
     for key, spec in settings.specs():

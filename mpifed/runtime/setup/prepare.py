@@ -22,11 +22,18 @@ from mpifed.runtime.common.client_state import check_files
 from mpifed.runtime.common.evaluation import Evaluation
 from mpifed.runtime.common.job import Job
 from mpifed.runtime.common.method import make_method
+from mpifed.runtime.records.columns import check_columns
 from mpifed.runtime.records.console import Console
 from mpifed.runtime.setup import initial_weights, resume
 from mpifed.runtime.setup.new_folder import new_folder
 from mpifed.runtime.setup.resolve import ResolvedRun, fit_to_data
-from mpifed.runtime.setup.trainer import agreed_lanes, load_trainer, make_trainer, resolve_engine
+from mpifed.runtime.setup.trainer import (
+    agreed_lanes,
+    compiled_metrics,
+    load_trainer,
+    make_trainer,
+    resolve_engine,
+)
 from mpifed.runtime.steps.chain import with_pipelines
 
 
@@ -85,6 +92,8 @@ def make_job(
     algorithm, place = training.strategy.algorithm, places[world.rank]
     workers = [each.rank for each in places if each.threads]
     trainer = world.together(lambda: make_trainer(settings, algorithm, data, place, len(workers)))
+    evaluation.compiled = compiled_metrics(world, trainer, settings, algorithm, data, place)
+    check_columns(evaluation.with_compiled_metrics(settings), data.train.head.task, is_final=True)
     lanes, description = agreed_lanes(world, trainer)
     settings = dataclasses.replace(settings, lanes=lanes)
     console.describe_engine(settings, description, places, training.cohort_size)

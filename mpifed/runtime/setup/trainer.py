@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from mpifed.core import heartbeat
 from mpifed.core.errors import InputError
 from mpifed.core.layout import Weights
 from mpifed.core.settings import Settings
-from mpifed.core.trainer import Trainer
+from mpifed.core.trainer import ModelMetrics, Trainer
 from mpifed.data import batches, cache
 from mpifed.data.federation import Federation
 from mpifed.engine import backends
@@ -76,11 +77,33 @@ def make_trainer(
         precision=settings.precision,
         deterministic=settings.deterministic,
         shortcuts=settings.shortcuts,
+        as_in_fit=settings.as_in_fit,
+        target_scale=data.store.description.target_scale,
         program_cache=cache.root() / "programs",
         free_bytes=free_memory(),
     )
     with refusing_tensorflow(settings.backend), heartbeat.slow():
         return engine.create(config)
+
+
+def compiled_metrics(
+    world: World,
+    trainer: Trainer | None,
+    settings: Settings,
+    algorithm: Algorithm,
+    data: Federation,
+    place: Place,
+) -> ModelMetrics | None:
+    """Those of the model. Only if it has some does a server that does not train build it too."""
+    if not any(world.all_gather(bool(trainer and trainer.compiled_metrics))):
+        return None
+
+    def on_this_rank() -> ModelMetrics | None:
+        on_one_core = replace(settings, lanes=1, init_weights=None)
+        own = trainer or make_trainer(on_one_core, algorithm, data, replace(place, threads=1), 1)
+        return own.compiled_metrics if own else None
+
+    return world.together(on_this_rank)
 
 
 def agreed_lanes(world: World, trainer: Trainer | None) -> tuple[int, str]:

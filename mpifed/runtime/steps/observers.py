@@ -74,7 +74,9 @@ class CohortLog(Observer):
         return clients if clients.clip == math.inf else None
 
     def on_client(self, update: ClientUpdate, worker: "LocalTraining") -> None:
-        norm = math.sqrt(np.vdot(update.vectors["delta"], update.vectors["delta"]))
+        delta = update.vectors["delta"]
+        if (norm := math.sqrt(np.vdot(delta, delta))) == math.inf:  # in float32
+            norm = worker.job.layout.sizes_of(delta)[0]
         update.report = update.report._replace(update_norm=norm)
 
     def on_group(self, server: "ServerRound", result: GroupResult) -> None:

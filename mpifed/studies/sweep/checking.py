@@ -17,13 +17,13 @@ from mpifed.core.errors import InputError, naming, suggest
 from mpifed.core.layout import Layout
 from mpifed.core.scores import VALIDATION
 from mpifed.core.settings import FIELDS, Settings, plain
-from mpifed.core.specs import Spec
+from mpifed.core.specs import Spec, Specs
 from mpifed.engine.keras.optimizers import make_optimizer
 from mpifed.methods.algorithms.base import overrides
 from mpifed.results import folder as names
 from mpifed.results import provenance, weight_files
 from mpifed.runtime.common.method import make_method
-from mpifed.runtime.records.columns import score_columns
+from mpifed.runtime.records.columns import check_columns, score_columns
 from mpifed.runtime.setup import initial_weights, preflight
 from mpifed.runtime.setup.resolve import ResolvedRun
 from mpifed.runtime.setup.settings import checked_settings
@@ -73,6 +73,7 @@ class ModelChecker:
     def __init__(self, place: Place) -> None:
         self._place = place
         self._layouts: dict[str, Layout] = {}
+        self._compiled: dict[str, list[str]] = {}  # the names of each model's own metrics
 
     def __call__(self, cell: Cell) -> None:
         with _checking(cell) as (_, training):
@@ -84,6 +85,10 @@ class ModelChecker:
                 file = initial_weights.own_weights_file(settings)
                 stored = weight_files.read_weights(file)[0] if file else None
                 self._layouts[key] = initial_weights.share(World(), 0, trainer, stored).layout
+                compiled = trainer.compiled_metrics if trainer else None
+                self._compiled[key] = compiled.names if compiled else []
+            scored = Specs([*settings.metrics, *map(Spec, self._compiled[key])])
+            check_columns(dataclasses.replace(settings, metrics=scored), is_final=True)
             make_optimizer(settings.optimizer, settings.lr)
             make_method(settings, strategy, self._layouts[key])
 

@@ -151,7 +151,8 @@ class Replay:
         with blame(f"the algorithm {job.settings.algorithm}"):
             mean = Mean(delta, statistics, {}, len(rows), examples)
             weights = job.method.algorithm.server_update(server, mean)
-        return np.concatenate([weights, flat[self._cut :] + statistics], dtype=np.float32)
+        moved = np.concatenate([weights, flat[self._cut :] + statistics], dtype=np.float32)
+        return job.layout.rounded(moved)
 
     def _compare(self, start: np.ndarray, ours: np.ndarray, theirs: np.ndarray, what: str) -> None:
         allowed = _DRIFT * np.linalg.norm(theirs - start) + _ROUNDING * np.linalg.norm(theirs)

@@ -1,0 +1,75 @@
+"""Class weights by label, as Keras' `fit` takes them."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mpifed.core.errors import InputError
+from mpifed.core.specs import split_list
+from mpifed.core.values import NonNegative, convert
+
+_PAIR = re.compile(r"(.+?)\s*[=:]\s*([^=:]+)", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class ClassWeights:
+    """A weight for each of some labels. The other classes weigh 1."""
+
+    pairs: tuple[tuple[str, float], ...]
+    description = "labels with weights, such as 0=1,1=3"
+
+    @classmethod
+    def parse(cls, value: Any) -> "ClassWeights":
+        """From a dict, a TOML table or text.
+
+        >>> print(ClassWeights.parse("1=3,0=1"), ClassWeights.parse({1.0: 3}))
+        {"0": 1.0, "1": 3.0} {"1": 3.0}
+        """
+        given = list(value.items()) if hasattr(value, "items") else _pairs_in(value)
+        weights = {_label(k): convert(w, NonNegative, f"the weight of {k}") for k, w in given}
+        if len(weights) < len(given):
+            raise InputError("a label is given twice.")
+        return cls(tuple(sorted(weights.items())))
+
+    def by_class(self, classes: int, names: Sequence[str] | None) -> np.ndarray:
+        """The keys are the data's own labels, or else all are class numbers.
+
+        >>> ClassWeights.parse("yes=4").by_class(2, ["no", "yes"])
+        array([1., 4.], dtype=float32)
+        """
+        given, numbers = dict(self.pairs), list(map(str, range(classes)))
+        own = list(map(_label, names or numbers))
+        labels = own if given.keys() <= set(own) else numbers
+        if given.keys() - set(labels):
+            shown = ", ".join(own if len(own) <= 8 else [*own[:7], "...", own[-1]])
+            unknown = min(given.keys() - set(own))
+            raise InputError(f"--class-weight: there is no class {unknown}. The labels: {shown}.")
+        weights = np.ones(classes, np.float32)
+        weights[[labels.index(label) for label in given]] = list(given.values())
+        return weights
+
+    def __str__(self) -> str:
+        return json.dumps(dict(self.pairs), ensure_ascii=False)
+
+
+def _pairs_in(text: Any) -> list[tuple[str, str]]:
+    if not isinstance(text, str) or not re.search("[=:{]", text):
+        raise ValueError
+    pairs = []
+    for item in split_list(text.strip().removeprefix("{").removesuffix("}")):
+        if not (match := _PAIR.fullmatch(item)):
+            raise ValueError
+        label = json.loads(match[1]) if match[1].startswith('"') else match[1].strip("'")
+        pairs.append((label, match[2]))
+    return pairs
+
+
+def _label(key: Any) -> str:
+    """One spelling for 1, 1.0, "1" and True."""
+    text = str(key).strip()
+    text = {"true": "1", "false": "0"}.get(text.lower(), text)
+    return re.sub(r"^(-?\d+)\.0*$", r"\1", text)
