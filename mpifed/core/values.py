@@ -5,7 +5,7 @@ import math
 import numbers
 import os
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
@@ -109,6 +109,8 @@ def _items(value: Any) -> Iterable[Any]:
     if isinstance(value, str):
         inner = value.strip().removeprefix("[").removesuffix("]")
         return [item.strip().strip("'\"") for item in inner.split(",") if item.strip()]
+    if isinstance(value, Mapping):  # its keys would be taken for the items
+        raise TypeError
     items = list(itertools.islice(value, MAX_ITEMS + 1)) if isinstance(value, Iterable) else [value]
     if len(items) > MAX_ITEMS:
         raise InputError(f"a list may have {MAX_ITEMS:,} items at most.")

@@ -31,7 +31,10 @@ def spelled_out(settings: Mapping[str, Any]) -> dict[str, Any]:
     >>> spelled_out({"privacy": "dp:noise=2", "rounds": 3})
     {'privacy': 'dp:noise=2,secure_rng=false,delta=1e-05'}
     """
-    changed = {}
+    changed: dict[str, Any] = {}
+    own = [Spec.parse(settings[key]) for key in ("model", "lr_schedule") if settings.get(key)]
+    if "as_in_fit" not in settings and not all(spec.is_built_in for spec in own):
+        changed["as_in_fit"] = False
     for key in filter(settings.get, _PARAMETERS):
         was = settings[key]
         now = [_older(key, one) for one in was] if isinstance(was, list) else _older(key, was)
