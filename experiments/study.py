@@ -7,6 +7,7 @@ import argparse
 import contextlib
 import io
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from mpifed.cli.main import main as mpifed
@@ -23,10 +24,14 @@ STUDIES = {
 }
 
 
-def command_of(study: str, size: str) -> list[str]:
+def command_of(study: str, size: str, flags: Sequence[str] = ()) -> list[str]:
+    """The user's own `flags` take the place of those that make it quick."""
     command, quick = STUDIES[study]
     config = ["--config"] * (command != "sweep") + [str(Path(__file__).with_name(f"{study}.toml"))]
-    return [command, *config, *([*quick.split(), f"--name={study}-quick"] * (size == "quick"))]
+    words = [*quick.split(), "--name", f"{study}-quick"] * (size == "quick")
+    given = {flag.partition("=")[0] for flag in flags}
+    pairs = [pair for pair in zip(words[::2], words[1::2], strict=True) if pair[0] not in given]
+    return [command, *config, *(word for pair in pairs for word in pair), *flags]
 
 
 def main() -> int:
@@ -35,7 +40,7 @@ def main() -> int:
     parser.add_argument("--size", choices=["quick", "full"], default="quick")
     args, flags = parser.parse_known_args()
     with contextlib.redirect_stdout(io.StringIO()) as printed:
-        status = mpifed([*command_of(args.study, args.size), *flags])
+        status = mpifed(command_of(args.study, args.size, flags))
     print(printed.getvalue(), end="")
     folders = printed.getvalue().splitlines()[-1:]  # on rank 0 alone
     is_drawable = status in (0, 1) and not {"--dry-run", "--help", "-h"} & set(flags)

@@ -14,7 +14,9 @@ if TYPE_CHECKING:
 
 _CLIENTS_SHOWN = 20
 _LABELS_SHOWN = 12
-_OF_THE_SPLIT = "dataset data_dir clients partition client_sizes data_seed task tables seed".split()
+_OF_THE_SPLIT = (
+    "dataset data_dir clients partition client_sizes data_seed task uint8_pixels tables seed"
+).split()
 
 
 def main(arguments: Sequence[str]) -> None:

@@ -9,6 +9,7 @@ from mpifed.cluster import launcher
 from mpifed.core.config import read_config
 from mpifed.core.errors import InputError, suggest
 from mpifed.core.settings import FIELDS, Fields, flag, overlay, parse_values, plain
+from mpifed.core.specs import Specs
 
 _PLACEHOLDERS = {
     "data_dir": "DIR",
@@ -18,6 +19,34 @@ _PLACEHOLDERS = {
     "resume": "RUN",
     "from": "RUN",
 }
+_SPEC_LISTS = [key for key, field in FIELDS.items() if field.type is Specs]
+_SEEN = "flags seen"  # in the namespace, under a name that no flag can have
+
+
+class _Once(argparse.Action):
+    """Stores a flag's value, and refuses a second one that differs."""
+
+    def __call__(self, parser: Any, namespace: Any, value: Any, spelled: str | None = None) -> None:
+        seen = vars(namespace).setdefault(_SEEN, {})
+        if self.option_strings and (first := seen.setdefault(self.dest, value)) != value:
+            name, is_list = (
+                self.option_strings[0],
+                self.metavar == "LIST" or self.dest in _SPEC_LISTS,
+            )
+            fix = "Give it once, with commas between the items" if is_list else "Give it once"
+            parser.error(f"{name} is given twice, as {first} and as {value}. {fix}")
+        setattr(namespace, self.dest, value)
+
+
+class _Switch(argparse.BooleanOptionalAction):
+    """A flag and its --no- form, of which only one may be given."""
+
+    def __call__(self, parser: Any, namespace: Any, value: Any, spelled: str | None = None) -> None:
+        if (
+            first := vars(namespace).setdefault(_SEEN, {}).setdefault(self.dest, spelled)
+        ) != spelled:
+            parser.error(f"give {first} or {spelled}, not both")
+        super().__call__(parser, namespace, value, spelled)
 
 
 class Parser(argparse.ArgumentParser):
@@ -25,6 +54,7 @@ class Parser(argparse.ArgumentParser):
         name = f"mpifed {command}"
         # An abbreviation that works today could become ambiguous with a later flag.
         super().__init__(name, f"{name} {usage}", description, allow_abbrev=False)
+        self.register("action", None, _Once)
         self.set_defaults(fields=FIELDS)
 
     def error(self, message: str) -> NoReturn:
@@ -65,7 +95,7 @@ class Parser(argparse.ArgumentParser):
                 continue
             group = groups[title] = groups.get(title) or self.add_argument_group(title)
             if field.type is bool:
-                group.add_argument(flag(key), action=argparse.BooleanOptionalAction, help=meaning)
+                group.add_argument(flag(key), action=_Switch, help=meaning)
                 continue
             if field.default not in (None, ()):
                 meaning += f" (default: {plain(field.default)})"

@@ -12,8 +12,10 @@ from mpifed.core.values import Count, NonNegative, Range, Whole, convert
 
 MAX_CLIENTS = 10_000_000
 MAX_LANES = 4096
+USUAL_LR = 0.05
 
 Task = Literal["binary", "classification", "regression"]
+TargetScaling = Literal["standardize", "divide", "none"]
 Seed = Annotated[int, Range(0, 2**32 - 1)]
 Threads = Annotated[int, Range(1, 1024)]
 
@@ -88,7 +90,15 @@ class Settings:
     task: Task | None = setting(
         "data", None, "binary, classification or regression (default: by the labels)"
     )
-    preprocess: Spec | None = setting("data", None, "applied to all inputs (default: by the data)")
+    preprocess: Spec | None = setting(
+        "data", None, "applied to all inputs (default: by the data and the model)"
+    )
+    uint8_pixels: bool = setting(
+        "data", False, "divide uint8 images by 255, however small their values, for any model"
+    )
+    target_scaling: TargetScaling | None = setting(
+        "data", None, "of a table's target: standardize, divide or none (default: by the model)"
+    )
     augment: Spec | None = setting("data", None, "applied to training inputs, such as crop-flip")
 
     label_column: str | None = setting("tables", None, "the column to predict: name or position")
@@ -96,6 +106,15 @@ class Settings:
     group_column: str | None = setting("tables", None, "its groups never straddle train and test")
     split_column: str | None = setting("tables", None, "the column that says train or test")
     drop_columns: tuple[str, ...] = setting("tables", (), "columns to leave out, such as id,name")
+    group_ids: bool = setting(
+        "tables", True, "hold out rows that share an id together (default: on)"
+    )
+    encoder_rows: Literal["train", "train+val", "test"] | None = setting(
+        "tables",
+        None,
+        "the rows that give categories and scaling: train, train+val or test (default: train; "
+        "under --privacy, a test split that you gave)",
+    )
 
     model: Spec | None = setting(
         "model", None, "a name, a .keras file or file.py:build (default: by the data)"
@@ -119,7 +138,9 @@ class Settings:
     batch_size: Whole = setting("training", 10, "examples a step; 0 is the client's whole shard")
     optimizer: Spec = setting("training", Spec("sgd"), "the clients' Keras optimiser")
     keep_optimizer: bool = setting("training", False, "a client's optimiser lasts between rounds")
-    lr: NonNegative = setting("training", 0.05, "the clients' learning rate")
+    lr: NonNegative | None = setting(
+        "training", None, "the clients' learning rate (default: 0.05, or less if the data needs it)"
+    )
     lr_schedule: Spec = setting("training", Spec("constant"), "how the rate changes by round")
     class_weight: Literal["balanced"] | tuple[NonNegative, ...] | None = setting(
         "training", None, "weights of the classes in the loss: balanced, or a list"
@@ -221,6 +242,12 @@ class Settings:
     @property
     def split_seed(self) -> int:
         return self.seed if self.data_seed is None else self.data_seed
+
+    @property
+    def base_lr(self) -> float:
+        """--lr, once its default is filled in."""
+        assert self.lr is not None
+        return self.lr
 
     def specs(self) -> list[tuple[str, Spec]]:
         """Every spec, after the key of its setting."""

@@ -18,6 +18,7 @@ from mpifed.data import fingerprints, transforms
 from mpifed.data.loading import Stored, store_dataset
 from mpifed.data.split import Split, partition_of, store_split
 from mpifed.data.store import Examples, Store
+from mpifed.data.tables import target_scale
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,23 @@ class Prepared:
     @classmethod
     def make(cls, settings: Settings, workers: int) -> "Prepared":
         data = store_dataset(settings)
-        return cls(data, store_split(settings, Store.open(data.folder), workers))
+        store = Store.open(data.folder)
+        folder = store_split(settings, store, workers)
+        if not (settings.holdout and _fitted_on(store) == "train"):
+            return cls(data, folder)
+        if settings.encoder_rows == "train+val":
+            return cls(data, folder)
+        # Only a stored table can be split, so it is encoded again, without the validation rows.
+        split = Split.open(folder)
+        data = store_dataset(settings, held_out=np.sort(split.val_rows))
+        if split.x is not None or split.y is not None:  # these were made of the first encoding
+            folder = store_split(settings, Store.open(data.folder), workers)
+            if not np.array_equal(Split.open(folder).val_rows, split.val_rows):
+                raise InputError(
+                    f"--partition {settings.partition} picks other rows once the table is encoded "
+                    "without those of --holdout. Let it pick them whatever the features are."
+                )
+        return cls(data, folder)
 
     def is_here(self) -> bool:
         return self.data.folder.is_dir() and self.split.is_dir()
@@ -41,7 +58,8 @@ class Federation:
         self.store = store = Store.open(prepared.data.folder)
         self.split = split = Split.open(prepared.split)
         self.name = prepared.data.name
-        self.notes = [*prepared.data.notes, *store.description.notes, *split.notes]
+        is_public = prepared.data.has_own_test or _fitted_on(store) == "test"
+        self.has_public_test = bool(settings.privacy) and is_public
         self.fingerprint = fingerprints.joined(store.fingerprint, split.fingerprint)
         self.sizes = np.diff(split.bounds)
         self.sizes.flags.writeable = False  # users' methods are handed this array
@@ -55,9 +73,25 @@ class Federation:
             transforms.AUGMENTATIONS.make(settings.augment) if settings.augment else None
         )
         self._seed = settings.seed
+        self.notes = [
+            *prepared.data.notes,
+            *store.description.notes,
+            *split.notes,
+            *self._choices(),
+        ]
         with blame("--preprocess or --augment"):
             sample = self._batch(self.train, split.rows[:8], stream(0, "sample"))
         self.problem = Problem(self.name, store.train.heads, sample, self._class_weights(settings))
+
+    @property
+    def divides_pixels(self) -> bool:
+        """Whether the default preprocessing divides any input by 255."""
+        x = (*leaves(self.store.train.x), *leaves(self.store.test.x))
+        return self.has_pixels() and any(array.dtype == np.uint8 for array in x)
+
+    @property
+    def has_scalable_target(self) -> bool:
+        return bool(self.store.description.encoder) and self.train.head.task == "regression"
 
     def client_name(self, client: int) -> str:
         return str(client if self.split.names is None else self.split.names[client])
@@ -125,9 +159,22 @@ class Federation:
         x = take(examples.x, rows)
         if self.mixes_pixel_types:
             x = transforms.unit_range(x)
+        y = _labels(examples, rows)
         if self._augment and rng:
-            x = self._augment(x, rng)
-        return Batch(transforms.for_model(self._preprocess(x)), _labels(examples, rows))
+            x, y = transforms.augmented(self._augment, x, y, rng)
+        return Batch(transforms.for_model(self._preprocess(x)), y)
+
+    def _choices(self) -> list[str]:
+        """Notes on how the data reaches the model."""
+        notes = []
+        if self.divides_pixels and self.preprocess == Spec("pixels"):
+            notes.append("pixels are divided by 255")
+        if self.has_scalable_target:
+            notes.append(target_scale.describe(self.store.description.target_scale))
+        if self.has_public_test:
+            fitted = ", and gives the categories and scaling" * bool(_fitted_on(self.store))
+            notes.append(f"the test split is taken to be public{fitted}")
+        return notes
 
     def _scales_pixels_only(self, examples: Examples) -> bool:
         """Whether each input of the model follows from one stored byte alone."""
@@ -163,6 +210,12 @@ class Federation:
             raise InputError("--class-weight balanced needs one class an example; give a list.")
         counts = self.split.label_counts.sum(axis=0)
         return (counts.sum() / np.count_nonzero(counts) / np.maximum(counts, 1)).astype(np.float32)
+
+
+def _fitted_on(store: Store) -> str | None:
+    """The split that a table's encoder was fitted on; None for other data."""
+    encoder = store.description.encoder
+    return encoder.get("fitted_on", "train") if encoder else None
 
 
 def _labels(examples: Examples, rows: np.ndarray | slice) -> Tree:

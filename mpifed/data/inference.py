@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -90,12 +91,29 @@ def complete(known: Description, x: Tree, y: Tree, has_uint8: bool) -> tuple[Des
     return described, shaped_like(y, heads)
 
 
-def _head(labels: Column, known: Description) -> Head:
+def unmark_codes(splits: Sequence[Column]) -> None:
+    """Hold small uint8 values, such as one-hot rows, as int8: only uint8 is divided by 255."""
+    if all(column.scale.fits_uint8 and not column.scale.are_bytes for column in splits):
+        for column in splits:
+            column.dtype = np.dtype(np.int8) if column.dtype == np.uint8 else column.dtype
+
+
+def look_like_classes(labels: np.ndarray) -> bool:
+    column = Column.like(labels)
+    column.admit(labels)
+    return _are_classes(column)
+
+
+def _are_classes(labels: Column) -> bool:
     are_classes = labels.is_whole and labels.low >= 0
     if labels.dtype.kind == "f":
         looks_so = math.prod(labels.shape) == 1 and labels.low == 0
         are_classes &= looks_so and labels.high < _MAX_GUESSED_CLASSES
-    if (known.task or ("classification" if are_classes else "regression")) == "regression":
+    return are_classes
+
+
+def _head(labels: Column, known: Description) -> Head:
+    if (known.task or ("classification" if _are_classes(labels) else "regression")) == "regression":
         return Head("regression", math.prod(labels.shape))
     classes = known.num_classes or max(int(labels.high) + 1, 2)
     most = 2 if known.task == "binary" else min(classes, MAX_CLASSES)

@@ -1,8 +1,10 @@
 """From the settings to a store in the cache, which is prepared once."""
 
 import dataclasses
+import hashlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,8 @@ from mpifed.core.streams import stream
 from mpifed.core.trees import row_count, take
 from mpifed.data import cache, formats, sidecar, store
 from mpifed.data.readers import arrays
-from mpifed.data.source import TEST_SHARE, Chunk, Options, Source
+from mpifed.data.source import TEST_SHARE, Chunk, Fit, Options, Source
+from mpifed.data.tables import recoding
 
 _TABLE_SETTINGS = ("label_column", "client_column", "group_column", "split_column", "drop_columns")
 
@@ -25,50 +28,83 @@ _TABLE_SETTINGS = ("label_column", "client_column", "group_column", "split_colum
 class Stored:
     name: str
     folder: Path
+    has_own_test: bool  # false for a table, whose encoder says where it was fitted
     notes: tuple[str, ...] = ()
 
 
-def store_dataset(settings: Settings) -> Stored:
+def store_dataset(
+    settings: Settings, *, held_out: np.ndarray | None = None, fit: Fit | None = None
+) -> Stored:
+    """A table is encoded without a look at the training rows `held_out`, or by a given `fit`."""
     spec = settings.dataset
-    columns = {key: getattr(settings, key) for key in _TABLE_SETTINGS}
-    options = Options(**columns, task=settings.task, seed=settings.split_seed)
+    options = dataclasses.replace(_options(settings), held_out=held_out, fit=fit)
     if spec.file or spec.is_object:
         _refuse_columns(settings)
+        options = _without_table_options(options)
         read = _python_reader(spec, options)
-        folder = _entry(arrays.digest(read()), read, options, str(spec))
-        return Stored(Path(spec.file).stem if spec.file else "arrays", folder)
+        entry = _entry(arrays.digest(read()), read, options, str(spec))
+        return Stored(Path(spec.file).stem if spec.file else "arrays", *entry)
 
     found = formats.locate(spec, settings.data_dir)
     if found.reader not in formats.TABLE_READERS:
         _refuse_columns(settings)
     files = found.reader.files(found.path)
     described = sidecar.find(files)
+    if found.reader not in formats.TABLE_READERS and not described:
+        options = _without_table_options(options)
     options = dataclasses.replace(options, params=found.params, is_export=described is not None)
 
     def read_files() -> Source:
-        source = found.reader.read(found.path, options)
-        return sidecar.apply(described, source) if described else source
+        read = partial(found.reader.read, found.path, options)
+        if not described:
+            return read()
+        return recoding.refitted(lambda: sidecar.apply(described, read()), options)
 
     key = cache.stamp([*files, *([described] if described else [])])
-    folder = _entry(key, read_files, options, str(found.path))
+    entry = _entry(key, read_files, options, str(found.path))
     name = found.path.name.partition(".")[0] if formats.is_path(spec) else spec.name
-    return Stored(name or "data", folder, tuple(found.notes))
+    return Stored(name or "data", *entry, tuple(found.notes))
 
 
-def _entry(content: Any, read: Callable[[], Source], options: Options, label: str) -> Path:
-    """Data whose test split is fixed is stored once for all seeds."""
-    seeded = [content, dataclasses.asdict(options)]
-    unseeded = [content, dataclasses.asdict(options) | {"seed": None}]
-    if folder := cache.find("data", unseeded) or cache.find("data", seeded):
-        return folder
+def _options(settings: Settings) -> Options:
+    options = Options(
+        **{key: getattr(settings, key) for key in _TABLE_SETTINGS},
+        group_ids=settings.group_ids,
+        encoder_rows="test" if settings.encoder_rows == "test" else "train",
+        target_scaling=settings.target_scaling or "standardize",
+        uint8_pixels=settings.uint8_pixels,
+        task=settings.task,
+        seed=settings.split_seed,
+    )
+    wants_public = settings.privacy and not settings.encoder_rows
+    return dataclasses.replace(options, encoder_rows="test if given") if wants_public else options
+
+
+def _without_table_options(options: Options) -> Options:
+    """So that other data is stored once, whatever they are."""
+    return Options(uint8_pixels=options.uint8_pixels, task=options.task, seed=options.seed)
+
+
+def _entry(
+    content: Any, read: Callable[[], Source], options: Options, label: str
+) -> tuple[Path, bool]:
+    """The folder, and whether it serves all seeds, as that of data with a fixed test split does."""
+    key = dataclasses.asdict(options)
+    if options.held_out is not None:
+        key["held_out"] = hashlib.sha256(options.held_out.tobytes()).hexdigest()
+    seeded, unseeded = [content, key], [content, key | {"seed": None}]
+    if folder := cache.find("data", unseeded):
+        return folder, True
+    if folder := cache.find("data", seeded):
+        return folder, False
     source = read()
     uses_seed = not source.has_test or source.description.kind == "table"
     if not source.has_test:
         source = _with_test_split(source, options.seed)
     if options.task and source.description.task != options.task:
         source = _with_task(source, options, label)
-    key = seeded if uses_seed else unseeded
-    return cache.entry("data", key, lambda draft: store.write(draft, source, label))
+    write = partial(store.write, source=source, label=label, uint8_pixels=options.uint8_pixels)
+    return cache.entry("data", seeded if uses_seed else unseeded, write), not uses_seed
 
 
 def _python_reader(spec: Spec, options: Options) -> Callable[[], Source]:

@@ -34,6 +34,11 @@ class Scale:
         return self.is_whole and self.low >= 0 and self.high <= 255
 
     @property
+    def are_bytes(self) -> bool:
+        """Whether the values, whatever their type, are those of pixels from 0 to 255."""
+        return self.fits_uint8 and self.high > _BYTE_TOP
+
+    @property
     def is_unit(self) -> bool:
         return not self.is_uint8 and self.low >= -0.5 and self.high <= _UNIT_TOP
 

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from mpifed.core.settings import Task
+from mpifed.core.settings import TargetScaling, Task
 from mpifed.core.trees import Tree
 
 Split = Literal["train", "test"]
@@ -55,6 +55,13 @@ class Source:
     clients: Sequence[str] = ()  # those that exist even if they own no training row
 
 
+class Fit(NamedTuple):
+    """What is fitted to a table's rows: a rule for each column used, and the target's scale."""
+
+    rules: Sequence[Mapping[str, Any]]
+    target_scale: tuple[float, float] | None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
     """The settings that bear on reading; `params` are those of the data set's spec."""
@@ -64,6 +71,12 @@ class Options:
     group_column: str | None = None
     split_column: str | None = None
     drop_columns: tuple[str, ...] = ()
+    group_ids: bool = True
+    encoder_rows: Literal["train", "test", "test if given"] = "train"
+    held_out: np.ndarray | None = None  # the training rows that a table's encoder must not see
+    fit: Fit | None = None  # a stored run's, in place of a new one
+    target_scaling: TargetScaling = "standardize"
+    uint8_pixels: bool = False
     task: Task | None = None
     seed: int = 0
     is_export: bool = False  # its labels and groups are final: they are read as they stand

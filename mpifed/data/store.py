@@ -79,12 +79,12 @@ class Store:
         return cls(examples("train"), examples("test"), description, meta["fingerprint"])
 
 
-def write(folder: Path, source: Source, label: str) -> None:
+def write(folder: Path, source: Source, label: str, uint8_pixels: bool) -> None:
     with ExitStack() as files, progress(f"preparing {label}", source.rows, "examples") as advance:
         writer = _Writer(folder, files, label, {name: i for i, name in enumerate(source.clients)})
         for chunk in source.chunks:
             advance(writer.add(chunk))
-    writer.finish(source.description)
+    writer.finish(source.description, uint8_pixels)
 
 
 class _Writer:
@@ -112,13 +112,15 @@ class _Writer:
             self._append(chunk.split, "groups", np.asarray(chunk.groups, np.int64), rows)
         return rows
 
-    def finish(self, known: Description) -> None:
+    def finish(self, known: Description, uint8_pixels: bool) -> None:
         for split in ("train", "test"):
             if f"{split}.y0" not in self._columns:
                 raise self._error(f"it has no {split} examples.")
             if any(c.rows != self._columns[f"{split}.y0"].rows for c in self._of(split)):
                 raise self._error(f"only some of its {split} examples name their client or group.")
         for name in leaves(self._names["x"]):
+            if self._holds_images(name, known) and not uint8_pixels:
+                inference.unmark_codes([self._columns[f"{s}.{name}"] for s in ("train", "test")])
             if self._holds_images(name, known):
                 self._scale_alike(name)
         x, y = (map_tree(self._both_splits, self._names[part]) for part in "xy")

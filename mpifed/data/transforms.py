@@ -1,7 +1,9 @@
 """Preprocessing and augmentation. Both take a batch of inputs as they are stored."""
 
+import copy
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Annotated, Literal
 
 import numpy as np
@@ -9,7 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from mpifed.core.catalog import Catalog
 from mpifed.core.errors import InputError
-from mpifed.core.trees import Tree, map_tree
+from mpifed.core.trees import Tree, leaves, map_tree
 from mpifed.core.values import Range
 
 Preprocess = Callable[[Tree], Tree]
@@ -64,32 +66,58 @@ def standardize(x: Tree) -> Tree:
     return _on_images(convert, x)
 
 
-def crop_flip(
-    x: Tree,
-    rng: np.random.Generator,
-    *,
-    padding: Annotated[int, Range(0, 512)] = 4,
-    flip: bool = True,
-) -> Tree:
+@dataclass(frozen=True)
+class CropFlip:
     """Shift each image by up to `padding` pixels, filling with zeros, and mirror half of them."""
 
-    def convert(images: np.ndarray) -> np.ndarray:
-        margins = [(0, 0), (padding, padding), (padding, padding), (0, 0)]
+    padding: Annotated[int, Range(0, 512)] = 4
+    flip: bool = True
+    masks: bool = True  # labels with a height and a width move with their images
+
+    def __call__(self, x: Tree, rng: np.random.Generator) -> Tree:
+        return _on_images(lambda images: self._moved(images, rng), x)
+
+    def with_masks(self, x: Tree, y: Tree, rng: np.random.Generator) -> tuple[Tree, Tree]:
+        """All images and masks of an example move alike."""
+        sides = {images.shape[1:3] for images in leaves(x) if images.ndim == 4}
+
+        def moved(images: np.ndarray) -> np.ndarray:
+            return self._moved(images, copy.deepcopy(rng))
+
+        def moved_mask(mask: np.ndarray) -> np.ndarray:
+            if mask.ndim < 3:
+                return mask
+            if {mask.shape[1:3]} != sides:
+                raise InputError(
+                    f"crop-flip cannot move labels of shape {mask.shape[1:]} with their images, "
+                    "which have another size. If they are no masks, give crop-flip:masks=false."
+                )
+            return moved(mask.reshape(*mask.shape[:3], -1)).reshape(mask.shape)
+
+        return _on_images(moved, x), map_tree(moved_mask, y)
+
+    def _moved(self, images: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        margins = [(0, 0), *[(self.padding, self.padding)] * 2, (0, 0)]
         windows = sliding_window_view(
             np.pad(_need_images(images), margins), images.shape[1:3], (1, 2)
         )
-        tops, lefts = rng.integers(2 * padding + 1, size=(2, len(images)))
+        tops, lefts = rng.integers(2 * self.padding + 1, size=(2, len(images)))
         crops = windows[np.arange(len(images)), tops, lefts].transpose(0, 2, 3, 1)
-        mirrored = rng.random(len(images)) < 0.5 * flip
+        mirrored = rng.random(len(images)) < 0.5 * self.flip
         return np.where(mirrored[:, None, None, None], crops[:, :, ::-1], crops)
-
-    return _on_images(convert, x)
 
 
 PREPROCESSORS: Catalog[Preprocess] = Catalog(
     "preprocessing", {"pixels": pixels, "standardize": standardize, "none": unchanged}
 )
-AUGMENTATIONS: Catalog[Augment] = Catalog("augmentation", {"crop-flip": crop_flip})
+AUGMENTATIONS: Catalog[Augment] = Catalog("augmentation", {"crop-flip": CropFlip})
+
+
+def augmented(augment: Augment, x: Tree, y: Tree, rng: np.random.Generator) -> tuple[Tree, Tree]:
+    """The inputs and their labels. A function of the user's gets the inputs alone."""
+    if isinstance(augment, CropFlip) and augment.masks and any(a.ndim > 2 for a in leaves(y)):
+        return augment.with_masks(x, y, rng)
+    return augment(x, rng), y
 
 
 def for_model(x: Tree) -> Tree:

@@ -7,6 +7,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from mpifed.core.settings import FIELDS, USUAL_LR
 from mpifed.core.specs import Spec
 
 DEFAULTS = 2
@@ -14,7 +15,9 @@ DEFAULTS = 2
 # By setting and built-in name: the parameters that had another default.
 _PARAMETERS: dict[str, dict[str, dict[str, Any]]] = {
     "privacy": {name: {"secure_rng": False, "delta": 1e-5} for name in ("dp", "dp-adaptive")},
+    "augment": {"crop-flip": {"masks": False}},
 }
+_NAMED_IMAGES = ("fashion-mnist-sample", "fashion-mnist", "mnist", "cifar10", "cifar100", "emnist")
 
 
 def spelled_out(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -29,7 +32,22 @@ def spelled_out(settings: Mapping[str, Any]) -> dict[str, Any]:
             older = by_name.get(spec.name, {})
             if lacking := {k: v for k, v in older.items() if k not in spec.params}:
                 changed[key] = str(dataclasses.replace(spec, params=spec.params | lacking))
-    return changed
+    return changed | {k: v for k, v in _of_the_data(settings).items() if settings.get(k) is None}
+
+
+def _of_the_data(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """How data was split, encoded and scaled, as far as that can bear on this run."""
+    is_named = Spec.parse(settings.get("dataset") or _NAMED_IMAGES[0]).name in _NAMED_IMAGES
+    has_own_model = not Spec.parse(settings.get("model") or "mlp").is_built_in
+    is_table = settings.get("label_column") is not None
+    older: dict[str, Any] = {"group_ids": False} if is_table else {}
+    if not is_table and (has_own_model or not is_named):
+        older["uint8_pixels"] = True
+    if not is_named and (settings.get("holdout") or settings.get("privacy")):
+        older["encoder_rows"] = "train+val"
+    if not is_named and has_own_model:
+        older["target_scaling"] = "standardize"
+    return older
 
 
 def upgrade(manifest: dict[str, Any]) -> None:
@@ -43,7 +61,10 @@ def upgrade(manifest: dict[str, Any]) -> None:
         if is_personal and "epsilon" in spec.params:  # it would be calibrated otherwise today
             kept = {k: v for k, v in spec.params.items() if k not in ("epsilon", "horizon")}
             changed["privacy"] = str(Spec(spec.name, kept | {"noise": terms["noise"]}))
-    manifest["requested"] = {key: settings.get(key) for key in changed} | manifest["requested"]
+    unspelled = {key: settings.get(key, FIELDS[key].default) for key in changed}
+    if settings.get("lr") == USUAL_LR:  # it was the default, whatever the data
+        unspelled["lr"] = None
+    manifest["requested"] = unspelled | manifest["requested"]
     settings |= changed
     manifest["personal"] = is_personal
     manifest["defaults"] = DEFAULTS

@@ -116,7 +116,7 @@ class Reader:
             self.has_skipped = True
             return
         self.has_trained |= command in TRAINS
-        words = [*command.split(), *arguments, *cut_short(command, runs)]
+        words = [*command.split(), *overridden(arguments, cut_short(command, runs))]
         if "--backend" in words:  # this process has its back end already
             done = python("-m", "mpifed", *words)
             assert done.returncode == 0, done.stderr
@@ -159,6 +159,13 @@ def cut_short(command, runs):
     sets_steps = any("epochs" in given or "fedsgd" in str(given) for given in runs)
     takes_steps = command in ("train", "sweep", "value") and not sets_steps
     return [*TINY.get(command, []), *["--local-steps", "2"] * takes_steps]
+
+
+def overridden(arguments, flags):
+    """Each of these flags has one value, which takes the place of the page's."""
+    taken = [i for i, word in enumerate(arguments) if word in flags[::2]]
+    kept = [word for i, word in enumerate(arguments) if i not in taken and i - 1 not in taken]
+    return [*kept, *flags]
 
 
 def is_cheap(given):

@@ -1,6 +1,6 @@
 """Tables, from a file to features.
 
 `load` reads cells as tidy text, whatever the file's format. `prepare` gives the columns their
-roles, splits the rows and fits the `encoder`. Only `files`, `legend`, `names` and `params` are
-quick to import.
+roles, splits the rows and fits the `encoder`. Only `files`, `legend`, `names`, `params`,
+`recoding` and `target_scale` are quick to import.
 """

@@ -1,8 +1,9 @@
 """Turning rows into features by rules that were fitted before, and saved as JSON.
 
 An encoder holds `format`, `columns` (all names, in the table's order), `label`, `missing`,
-`decimal`, `categorical` and `features`: a rule for each column used. A rule has a `name`, and
-either `mean`, `deviation` and `indicator`, or `categories` ("" is the missing one) and `verbatim`.
+`decimal`, `categorical`, `fitted_on` (train or test) and `features`: a rule for each column used.
+A rule has a `name`, and either `mean`, `deviation` and `indicator`, or `categories` ("" is the
+missing one) and `verbatim`.
 """
 
 import os
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 
-Rule = dict[str, Any]
+Rule = Mapping[str, Any]
 
 
 def encode(encoder: Mapping[str, Any], rows: "pd.DataFrame | str | os.PathLike[str]") -> np.ndarray:

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from mpifed.core.errors import InputError
-from mpifed.data.source import Chunk, Description, Options, Source, Split
-from mpifed.data.tables import encoder, fitting, names, splitting, target
+from mpifed.data.source import Chunk, Description, Fit, Options, Source, Split
+from mpifed.data.tables import encoder, fitting, ids, names, splitting, target
 from mpifed.data.tables.params import Params
 from mpifed.data.tables.roles import Roles, assign
 from mpifed.data.tables.table import Table
+from mpifed.data.tables.target_scale import scale_of
 
 _CHUNK_VALUES = 2**21
 
@@ -38,18 +39,21 @@ def prepare(
     labels = target.read(table, roles, options.task)
     notes += labels.notes
     owners = _owners(table, roles, file_owners, notes)
-    groups = roles.keys(table, roles.group, "group").codes if roles.group else None
 
-    test = _given_split(table, roles, test_file)
-    if test is None:
-        test = _hold_out(table, labels, owners, groups, options.seed, notes)
-    elif roles.group and groups is not None:
-        splitting.check_groups(table, roles.group, groups, test)
+    given = _given_split(table, roles, test_file)
+    groups = _groups(table, roles, owners, given, options, notes)
+    test = _hold_out(table, labels, owners, groups, options.seed, notes) if given is None else given
     notes += _lopsided(labels, owners, test)
 
-    rules, decisions = fitting.fit(table.keep(~test), roles)
+    fits_on_test = given is not None and options.encoder_rows != "train"
+    if options.encoder_rows == "test" and not fits_on_test:
+        raise InputError(f"--encoder-rows test needs a --split-column in {table}.")
+    fitted = test if fits_on_test else ~test
+    if options.held_out is not None:
+        fitted[np.flatnonzero(fitted)[options.held_out]] = False
+    rules, scale = options.fit or _fit(table, fitted, labels, roles, options, notes)
     features = encoder.Features(rules, table, roles.missing)
-    y, scale = _scaled(labels, test)
+    y = _scaled(labels, scale)
     description = Description(
         kind="table",
         task=labels.task,
@@ -63,9 +67,10 @@ def prepare(
             "missing": list(roles.missing),
             "decimal": params.decimal,
             "categorical": sorted(roles.categorical),
+            "fitted_on": "test" if fits_on_test else "train",
             "features": rules,
         },
-        notes=(*notes, *decisions),
+        notes=notes,
     )
     chunks = _chunks(features, y, test, owners, groups)
     return Source(chunks, description, len(table), clients=owners.names if owners else ())
@@ -100,6 +105,34 @@ def _given_split(table: Table, roles: Roles, test_file: int | None) -> np.ndarra
     if test.all() or not test.any():
         raise InputError(f"{table}: one of the two has no row with a {roles.label!r}.")
     return test
+
+
+def _groups(
+    table: Table,
+    roles: Roles,
+    owners: _Owners | None,
+    test: np.ndarray | None,
+    options: Options,
+    notes: list[str],
+) -> np.ndarray | None:
+    """A number for each row. `test` is the user's own split, which stands whatever the ids."""
+    if roles.group:
+        groups = roles.keys(table, roles.group, "group").codes
+        if test is not None:
+            splitting.check_groups(table, roles.group, groups, test)
+        return groups
+    if not options.group_ids:
+        return None
+    found = ids.group_rows(table, roles, owners.codes if owners else None)
+    notes += found.notes
+    if found.groups is None or test is None:
+        return found.groups
+    if shared := np.isin(found.groups[test], found.groups[~test]).sum():
+        notes.append(
+            f"your split stands, though {shared:,} of its {test.sum():,} test rows share an id in "
+            f"{names.listing(found.columns)} with training rows"
+        )
+    return found.groups
 
 
 def _hold_out(
@@ -141,14 +174,30 @@ def _lopsided(labels: target.Target, owners: _Owners | None, test: np.ndarray) -
     return notes
 
 
-def _scaled(
-    labels: target.Target, test: np.ndarray
-) -> tuple[np.ndarray, tuple[float, float] | None]:
+def _fit(
+    table: Table,
+    rows: np.ndarray,
+    labels: target.Target,
+    roles: Roles,
+    options: Options,
+    notes: list[str],
+) -> Fit:
+    seen = table.keep(rows)
+    left_out = ids.named_ids(seen, roles) if options.group_ids else []
+    rules, decisions = fitting.fit(seen, roles, left_out)
+    notes += decisions
     if labels.task != "regression":
-        return labels.values, None
-    train = labels.values[~test]
-    mean, deviation = float(train.mean()), float(train.std()) if np.ptp(train) else 1.0
-    return ((labels.values - mean) / deviation).astype(np.float32), (mean, deviation)
+        return Fit(rules, None)
+    y = labels.values[rows]
+    mean, deviation = float(y.mean()), float(y.std()) if np.ptp(y) else 1.0
+    return Fit(rules, scale_of(mean, deviation, options.target_scaling))
+
+
+def _scaled(labels: target.Target, scale: tuple[float, float] | None) -> np.ndarray:
+    if labels.task != "regression":
+        return labels.values
+    mean, deviation = scale or (0, 1)
+    return ((labels.values - mean) / deviation).astype(np.float32)
 
 
 def _chunks(

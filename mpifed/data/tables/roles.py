@@ -17,6 +17,7 @@ class Roles:
     group: str | None
     split: str | None
     features: list[str]  # sorted, so that a file's order of columns makes no difference
+    dropped: list[str]
     categorical: set[str]
     verbatim: set[str]
     missing: tuple[str, ...]
@@ -70,8 +71,13 @@ def assign(table: Table, options: Options, params: Params) -> Roles:
         client,
         group,
         split,
-        sorted(features, key=lambda name: (names.natural(names.key(name)), name)),
+        _in_order(features),
+        _in_order(dropped - {client, group, split}),
         {find(name, "categorical") for name in params.categorical} | verbatim,
         verbatim,
         params.missing,
     )
+
+
+def _in_order(columns: set[str]) -> list[str]:
+    return sorted(columns, key=lambda name: (names.natural(names.key(name)), name))

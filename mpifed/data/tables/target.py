@@ -48,7 +48,7 @@ def read(table: Table, roles: Roles, task: Task | None) -> Target:
         raise InputError(f"{table}: the label {label!r} is always {classes[0]!r}. Choose another.")
 
     if values is not None and (task == "regression" or (task is None and count > 2)):
-        note = f"regression on {label!r}, standardised"
+        note = f"regression on {label!r}"
         if task is None and count <= 100 and (values == values.round()).all():
             note += f" (give --task classification if its {count} values are classes)"
         return Target("regression", values, None, [note])

@@ -131,5 +131,5 @@ class Server:
             return None
         return (
             f"{problem} in round {writer.state.rounds_done}. Try a lower learning rate, such as "
-            f"--lr {self._settings.lr / 10:g}."
+            f"--lr {self._settings.base_lr / 10:g}."
         )

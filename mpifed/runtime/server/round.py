@@ -188,7 +188,7 @@ class ServerRound:
 
 
 def _learning_rate(job: Job, number: int) -> float:
-    lr = job.settings.lr * float(job.method.schedule(number - 1))
+    lr = job.settings.base_lr * float(job.method.schedule(number - 1))
     if not 0 <= lr < math.inf:
         raise RunError(f"the schedule {job.settings.lr_schedule} gave a rate of {lr}.")
     return lr

@@ -6,11 +6,12 @@ They are stored filled in, so that a resume cannot change them.
 import dataclasses
 
 from mpifed.core.errors import InputError
-from mpifed.core.settings import Settings
+from mpifed.core.settings import Settings, TargetScaling
 from mpifed.core.specs import Spec, Specs
 from mpifed.core.trees import leaves
 from mpifed.data.federation import Federation
 from mpifed.methods.schedules import SCHEDULES
+from mpifed.runtime.setup.learning_rate import default_lr
 
 
 def with_defaults(settings: Settings, data: Federation) -> Settings:
@@ -18,12 +19,16 @@ def with_defaults(settings: Settings, data: Federation) -> Settings:
     if schedule.is_built_in and "horizon" in SCHEDULES.parameters(schedule.name):
         schedule = Spec(schedule.name, {"horizon": settings.rounds} | schedule.params)
     regresses = data.train.head.task == "regression"
+    model = _model(settings, data)
+    scaling: TargetScaling | None = "standardize" if data.has_scalable_target else None
     return dataclasses.replace(
         settings,
         clients=len(data.sizes),
         partition=data.partition,
         preprocess=data.preprocess,
-        model=_model(settings, data),
+        target_scaling=settings.target_scaling or scaling,
+        model=model,
+        lr=default_lr(settings, model, data) if settings.lr is None else settings.lr,
         epochs=None if settings.local_steps else settings.epochs or 1,
         lr_schedule=schedule,
         metrics=settings.metrics or Specs.parse(["rmse"] if regresses else []),

@@ -24,6 +24,7 @@ from mpifed.runtime.common.job import Job
 from mpifed.runtime.common.method import make_method
 from mpifed.runtime.records.console import Console
 from mpifed.runtime.setup import initial_weights, resume
+from mpifed.runtime.setup.model_scaling import suited_to_model
 from mpifed.runtime.setup.new_folder import new_folder
 from mpifed.runtime.setup.resolve import ResolvedRun, fit_to_data
 from mpifed.runtime.setup.trainer import agreed_lanes, load_trainer, make_trainer, resolve_engine
@@ -31,7 +32,7 @@ from mpifed.runtime.steps.chain import with_pipelines
 
 
 class Survey(NamedTuple):
-    """What all ranks know before there is a model."""
+    """What all ranks know before there is a trainer."""
 
     training: ResolvedRun
     places: list[Place]
@@ -67,8 +68,10 @@ def survey(world: World, requested: Settings, places: list[Place] | None = None)
     engine_settings = world.from_root(lambda: resolve_engine(requested, places))
     requested = dataclasses.replace(requested, **engine_settings)
     world.together(lambda: backends.set_environment(requested.backend))
-    data = _load_data(world, requested, sum(bool(place.threads) for place in places))
-    return Survey(world.together(lambda: fit_to_data(requested, data)), places, concerns)
+    training = _resolve(world, requested, places)
+    if scaling := suited_to_model(world, requested, training.data, places):
+        training = _resolve(world, dataclasses.replace(requested, **scaling), places)
+    return Survey(training, places, concerns)
 
 
 def make_job(
@@ -91,8 +94,6 @@ def make_job(
     start = initial_weights.share(world, workers[0], trainer, stored.weights if stored else None)
     method = world.together(lambda: make_method(settings, training.strategy, start.layout))
     world.from_root(lambda: training.defense.check_memory(start.layout, training.cohort_size))
-    if settings.privacy and data.store.description.encoder:
-        console.note("ε does not cover the table's categories and scaling, fitted on all rows.")
     if method.is_personal and not settings.holdout:
         console.note("personal models are scored on --holdout rows, and this run has none.")
     world.together(lambda: load_trainer(trainer, start, settings.backend))
@@ -134,6 +135,11 @@ def check_same_data(world: World, fingerprint: str, dataset: Spec | None) -> Non
     fingerprints = world.all_gather(fingerprint)
     if others := [rank for rank, own in enumerate(fingerprints) if own != fingerprints[0]]:
         raise InputError(f"rank {others[0]} finds other data in {dataset} than rank 0.")
+
+
+def _resolve(world: World, requested: Settings, places: list[Place]) -> ResolvedRun:
+    data = _load_data(world, requested, sum(bool(place.threads) for place in places))
+    return world.together(lambda: fit_to_data(requested, data))
 
 
 def _load_data(world: World, settings: Settings, workers: int) -> Federation:

@@ -16,6 +16,7 @@ from mpifed.runtime.common.scheduling import cohort_size
 from mpifed.runtime.records.columns import check_columns
 from mpifed.runtime.setup.defaults import with_defaults
 from mpifed.runtime.setup.privacy_checks import made_private
+from mpifed.runtime.setup.public_data import check_public_data
 from mpifed.runtime.setup.robustness_checks import check_robustness
 
 
@@ -44,6 +45,7 @@ def fit_to_data(requested: Settings, data: Federation) -> ResolvedRun:
     defense = Defense.of(settings, data.sizes, adversary, cohort)
     check_robustness(settings, data, algorithm, adversary, defense, cohort)
     settings = made_private(settings, algorithm, adversary, defense, compressor)
+    check_public_data(settings, data)
     strategy = make_strategy(settings, algorithm, compressor)
     _check_strategy(settings, strategy, cohort)
     return ResolvedRun(settings, data, strategy, adversary, defense, cohort)

@@ -62,7 +62,7 @@ def make_trainer(
         problem=data.problem,
         batch_size=int(batches.batch_sizes(settings, sizes).max()),
         seed=settings.seed,
-        lr=settings.lr,
+        lr=settings.base_lr,
         backend=settings.backend,
         device=device_of(place, settings),
         rule=algorithm.gradient,

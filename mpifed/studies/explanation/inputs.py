@@ -1,5 +1,6 @@
 """The inputs to explain: rows of the runs' own test data, checked and prepared as they had them."""
 
+import json
 import math
 import os
 from collections.abc import Sequence
@@ -19,14 +20,17 @@ from mpifed.data import new_inputs, transforms
 from mpifed.data.fingerprints import have_same_examples
 from mpifed.data.formats import check_dataset
 from mpifed.data.loading import store_dataset
+from mpifed.data.source import Fit
 from mpifed.data.store import Store
 from mpifed.data.tables.legend import features_of
 from mpifed.results import provenance
+from mpifed.results.folder import ENCODER
 from mpifed.results.reader import StoredRun
 from mpifed.studies.explanation.settings import Options
 
 _FIRST_ROWS = 4
 _MOST_TARGETS = 10
+_OF_THE_DATA = ("task", "uint8_pixels", "seed", "data_seed")
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,8 @@ def load_inputs(runs: Sequence[StoredRun], options: Options) -> Inputs:
     if not have_same_examples(_fingerprint(first), _fingerprint(last)):
         raise InputError(
             f"{first.path} and {last.path} were run on different data, so they share no input. "
-            "Two runs need one --dataset, and one --data-seed if that draws the test rows."
+            "Two runs need one --dataset, and one --data-seed if that draws the test rows. "
+            "On a table, they also need the same --holdout rows and --target-scaling."
         )
     _check_explainable(last)
     targets = _targets(last) or _targets(first)
@@ -151,7 +156,7 @@ def _trusted(run: StoredRun, key: str, trust_code: bool) -> Spec:
 def _store(run: StoredRun, options: Options) -> Store:
     keys = [key for key, field in FIELDS.items() if field.metadata["group"] == "tables"]
     stored = run.settings
-    values: dict[str, Any] = {key: stored[key] for key in [*keys, "task", "seed", "data_seed"]}
+    values: dict[str, Any] = {key: stored.get(key) for key in [*keys, *_OF_THE_DATA]}
     old_dir = stored["data_dir"]
     values["data_dir"] = options.data_dir or (old_dir if os.path.isdir(old_dir or "") else None)
     values["dataset"] = options.dataset or _trusted(run, "dataset", options.trust_code)
@@ -161,10 +166,17 @@ def _store(run: StoredRun, options: Options) -> Store:
         check_dataset(settings.dataset)
     except InputError as error:
         raise InputError(f"{error} {where}") from None
-    store = Store.open(store_dataset(settings).folder)
+    store = Store.open(store_dataset(settings, fit=_fit(run)).folder)
     if not have_same_examples(store.fingerprint, _fingerprint(run)):
         raise InputError(f"{settings.dataset} is not the data that {run.path} was run on. {where}")
     return store
+
+
+def _fit(run: StoredRun) -> Fit | None:
+    """A table's encoding, which the run's --holdout, privacy and model may have shaped."""
+    if not (file := run.path / ENCODER).exists():
+        return None
+    return Fit(json.loads(file.read_bytes())["features"], run.info["data"]["target_scale"])
 
 
 def _prepared(run: StoredRun, preprocess: Spec, x: np.ndarray) -> np.ndarray:

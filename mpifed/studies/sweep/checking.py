@@ -84,7 +84,7 @@ class ModelChecker:
                 file = initial_weights.own_weights_file(settings)
                 stored = weight_files.read_weights(file)[0] if file else None
                 self._layouts[key] = initial_weights.share(World(), 0, trainer, stored).layout
-            make_optimizer(settings.optimizer, settings.lr)
+            make_optimizer(settings.optimizer, settings.base_lr)
             make_method(settings, strategy, self._layouts[key])
 
 

@@ -55,7 +55,7 @@ def _retraining_game(job: Job, retraining: Retraining) -> Game:
             if all_diverged and not job.adversary.attack:
                 raise RunError(
                     "every client's update diverged. Try a lower learning rate, such as "
-                    f"--lr {settings.lr / 10:g}."
+                    f"--lr {settings.base_lr / 10:g}."
                 )
             weights = dataclasses.replace(job.start, flat=flat)
             final = Checkpoint(weights, settings.rounds, {_DIVERGED: np.array(diverged)})

@@ -6,6 +6,7 @@ import numpy as np
 
 from mpifed.core.errors import InputError
 from mpifed.data.store import Examples, Store
+from mpifed.data.tables import target_scale
 from mpifed.data.tables.legend import Feature, features_of
 from mpifed.studies.vertical.losses import loss_for
 from mpifed.studies.vertical.settings import LossName
@@ -31,6 +32,13 @@ class Matrix:
         self.features += [Feature(INTERCEPT, INTERCEPT)] * has_intercept
         self.width = len(self.features)
         self.is_penalised = np.arange(self.width) < self.stored_width
+
+    @property
+    def notes(self) -> list[str]:
+        """How the stored values are scaled."""
+        scale = self.store.description.target_scale
+        of_target = [target_scale.describe(scale)] if scale else []
+        return ["pixels are divided by 255"] * self._has_pixels + of_target
 
     def block(self, rows: np.ndarray, features: np.ndarray) -> np.ndarray:
         """These training rows of these features, as an array of its own."""

@@ -88,7 +88,7 @@ def _first_manifest(job: Job, requested: VerticalSettings, command: str) -> dict
         scores = monitor.scores(monitor.optimum)
         optimum = {k: v for k, v in scores.items() if k != "gap" and math.isfinite(v)}
     code = provenance.fingerprint_code(job.settings.for_data())
-    notes = [*job.data.notes, *store.description.notes]
+    notes = [*job.data.notes, *store.description.notes, *job.matrix.notes]
     silos = [
         {
             "name": silo.name,

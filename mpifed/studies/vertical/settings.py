@@ -68,12 +68,14 @@ class VerticalSettings:
     data_dir: str | None = as_in_training("data_dir")
     data_seed: Seed | None = as_in_training("data_seed")
     task: Task | None = as_in_training("task")
+    uint8_pixels: bool = as_in_training("uint8_pixels")
 
     label_column: str | None = as_in_training("label_column")
     client_column: str | None = as_in_training("client_column")
     group_column: str | None = as_in_training("group_column")
     split_column: str | None = as_in_training("split_column")
     drop_columns: tuple[str, ...] = as_in_training("drop_columns")
+    group_ids: bool = as_in_training("group_ids")
 
     silos: Annotated[int, Range(1, 256)] | Groups = setting(
         "layout", 2, "a number, or groups such as bank=age,income,clinic=* where * is the rest"

@@ -246,7 +246,7 @@ def _make_monitor(
 def _describe(console: Console, data: Stored, matrix: Matrix, silos: Sequence[Silo]) -> None:
     counts = f"{len(matrix.train):,} training and {len(matrix.test):,} test examples"
     console.say(f"data     {data.name}: {counts}, {matrix.train.head.task}")
-    for note in (*data.notes, *matrix.store.description.notes):
+    for note in (*data.notes, *matrix.store.description.notes, *matrix.notes):
         console.say(f"         {note}")
     for silo in silos:
         span = " to ".join(f"{size:,}" for size in sorted({min(silo.sizes), max(silo.sizes)}))

@@ -1,0 +1,61 @@
+"""The default learning rate, from the curvature that the inputs give a dense model's loss."""
+
+import decimal
+
+import numpy as np
+
+from mpifed.core.settings import USUAL_LR, Settings
+from mpifed.core.specs import Spec
+from mpifed.data.federation import Federation
+from mpifed.methods.privacy import is_simulated
+
+_DENSE_MODELS = ("linear", "softmax", "mlp", "census-mlp")
+_MOST_VALUES = 1 << 23  # of the rows that are looked at
+_POWER_STEPS = 20
+# The most that the rate times the curvature may be. A squared error diverges at 1. Cross-entropy
+# has bounded gradients, and bears far more.
+_MOST_IN_REGRESSION, _MOST_FOR_CLASSES = 0.8, 20
+
+
+def default_lr(settings: Settings, model: Spec, data: Federation) -> float:
+    """The usual rate, or less where SGD on a built-in dense model would be unstable at it."""
+    head, optimizer = data.train.head, settings.optimizer
+    is_dense = model.is_built_in and model.name in _DENSE_MODELS
+    is_sgd = optimizer.is_built_in and optimizer.name.lower() == "sgd"
+    regresses = head.task == "regression"
+    if not (is_dense and is_sgd) or (data.has_pixels() and not regresses):
+        return USUAL_LR
+    if (x := _inputs(settings, data)) is None:
+        return USUAL_LR
+    batch = settings.batch_size or len(x)
+    most = _MOST_IN_REGRESSION if regresses else _MOST_FOR_CLASSES
+    stable = most / curvature(x, batch)
+    return min(USUAL_LR, float(decimal.Context(2, decimal.ROUND_DOWN).create_decimal(stable)))
+
+
+def curvature(x: np.ndarray, batch: int) -> float:
+    """The greatest eigenvalue of the mean xxᵀ, widened by the noise of a batch of long rows.
+
+    >>> round(curvature(np.array([[3.0, 4.0], [-3.0, -4.0]]), batch=5), 6)
+    30.0
+    """
+    vector, value = np.random.default_rng(0).normal(size=x.shape[1]), 0.0
+    for _ in range(_POWER_STEPS):
+        vector = x.T @ (x @ (vector / np.linalg.norm(vector))) / len(x)
+        value = float(np.linalg.norm(vector))
+    squares = np.einsum("ij,ij->i", x, x)
+    return value + float(np.average(squares, weights=squares)) / batch
+
+
+def _inputs(settings: Settings, data: Federation) -> np.ndarray | None:
+    """Rows as the model gets them, with a 1 for the bias. A private run reads public ones only."""
+    if data.has_public_test:
+        split, rows = "test", np.arange(len(data.store.test))
+    elif settings.privacy and not is_simulated(settings.privacy):
+        return None
+    else:
+        split, rows = "train", np.sort(data.split.rows)
+    stride = -(-len(rows) * data.problem.sample.x[0].size // _MOST_VALUES)
+    x = data.batch(split, rows[::stride]).x
+    x = np.column_stack([x.reshape(len(x), -1), np.ones(len(x))])
+    return x if np.isfinite(x).all() else None
