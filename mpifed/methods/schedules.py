@@ -65,7 +65,7 @@ class Rates:
         schedule = SCHEDULES.make(settings.lr_schedule)
         # By name, since the server loads no Keras.
         is_keras = any(own.__name__ == "LearningRateSchedule" for own in type(schedule).__mro__)
-        return cls(schedule, None if is_keras and settings.as_in_fit else settings.lr)
+        return cls(schedule, None if is_keras and settings.as_in_fit else settings.base_lr)
 
     def __call__(self, done: int) -> float:
         value = float(self.schedule(done))

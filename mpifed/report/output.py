@@ -10,10 +10,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from mpifed.core.drafts import replacing
 from mpifed.report import destination
 from mpifed.report.fonts import Fonts
 from mpifed.report.style import Picture, frame_of
-from mpifed.results.files import replacing, write_text
+from mpifed.results.files import write_text
 from mpifed.results.finding import PLOT_LIST
 
 _UNDATED: dict[str, Any] = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}

@@ -9,10 +9,10 @@ from typing import Concatenate, ParamSpec, TypeVar
 import numpy as np
 
 from mpifed.cluster.resources import peak_rss_mb
+from mpifed.core.drafts import replacing
 from mpifed.core.errors import FAILURES, Abandoned, one_line
 from mpifed.core.protocols import ClientScore
 from mpifed.core.trainer import Tested
-from mpifed.results.files import replacing
 from mpifed.results.recorder import Recorder
 from mpifed.runtime.common.client_state import StateShard
 from mpifed.runtime.common.exact_sum import ExactSums, merged_forms

@@ -46,7 +46,7 @@ def test_class_weights_go_by_the_datas_own_labels_before_class_numbers(tmp_path)
     assert parsed(plain(named)).by_class(2, [">50K", "<=50K, net"]).tolist() == [1, 2]
     assert parsed("1=5").by_class(2, ["1", "2"]).tolist() == [5, 1]
     assert parsed("0=2,1=5").by_class(2, ["1", "2"]).tolist() == [2, 5]
-    with pytest.raises(mpifed.InputError, match="no class 3. The labels: 1, 2"):
+    with pytest.raises(mpifed.InputError, match=r"no class 3\. The labels: 1, 2"):
         parsed("3=5").by_class(2, ["1", "2"])
 
 
@@ -204,5 +204,5 @@ def test_what_cannot_mean_the_same_is_refused_by_name(train, keras):
 def test_a_counter_beyond_float32_is_refused(train, keras):
     model = stack(keras, Counting(), keras.layers.Dense(2))
     model.weights[0].assign(2**24 - 2)
-    with pytest.raises(mpifed.RunError, match="integer variable .*steps has reached"):
+    with pytest.raises(mpifed.RunError, match=r"integer variable .*steps has reached"):
         train(dataset=(FLAT, TWO), partition=shards(30), model=model, lr=0)

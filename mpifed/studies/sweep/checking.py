@@ -80,7 +80,7 @@ class ModelChecker:
                 self._compiled[key] = compiled.names if compiled else []
             scored = Specs([*settings.metrics, *map(Spec, self._compiled[key])])
             check_columns(dataclasses.replace(settings, metrics=scored), is_final=True)
-            make_optimizer(settings.optimizer, settings.lr)
+            make_optimizer(settings.optimizer, settings.base_lr)
             if cell.written is not None:  # an older sweep may hold what only a resume is allowed
                 settings = dataclasses.replace(settings, resume="auto")
             make_method(settings, strategy, self._layouts[key])

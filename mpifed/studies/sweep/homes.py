@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from mpifed.core.drafts import replacing
 from mpifed.core.errors import InputError
 from mpifed.results import checkpoints, weight_files
 from mpifed.results import folder as names
-from mpifed.results.files import replacing
 from mpifed.results.outcome import row_of
 from mpifed.studies.sweep.digests import Digest
 from mpifed.studies.sweep.grid import CASE, Cell
