@@ -20,6 +20,7 @@ class Checkpoint:
     weights: Weights
     rounds_done: int = 0
     state: Mapping[str, np.ndarray] = field(default_factory=dict)  # by "<owner>:<name>"
+    has_secret: bool = False  # then only its owner may read the file
 
     def part(self, owner: str) -> dict[str, np.ndarray]:
         prefix = f"{owner}:"
@@ -29,12 +30,14 @@ class Checkpoint:
 def write(folder: Path, checkpoint: Checkpoint, *, keep_last: bool) -> None:
     path = folder / names.CHECKPOINT
     with replacing(path, durable=True) as draft:
+        draft.touch(0o600 if checkpoint.has_secret else 0o666)
         weight_files.dump(draft, checkpoint.weights, checkpoint.rounds_done, checkpoint.state)
         if keep_last:  # only now, so that a failed write leaves two checkpoints
             with replacing(folder / names.PREVIOUS_CHECKPOINT) as link:
                 try:
                     os.link(path, link)
                 except OSError:  # a file system without hard links
+                    link.touch(path.stat().st_mode)
                     shutil.copyfile(path, link)
 
 

@@ -132,8 +132,8 @@ class KerasTrainer(ABC):
     def _tested(self, scores: np.ndarray, outputs: RowOutputs, predicts: bool) -> Tested:
         """The result of a piece, from its outputs on the host."""
         state = self.compiled_metrics.state(outputs) if self.compiled_metrics else None
-        by_row = (outputs.predictions, outputs.masks.get(0)) if predicts else (None, None)
-        return Tested(Scores(*scores.tolist()), *by_row, state)
+        predictions, mask = (outputs.predictions, outputs.masks.get(0)) if predicts else (None,) * 2
+        return Tested(Scores(*scores.tolist()), predictions, mask, state)
 
     @abstractmethod
     def _building(self, index: int) -> AbstractContextManager[Any]:

@@ -31,13 +31,13 @@ class CentralDP:
 
     @classmethod
     def of(
-        cls, settings: Settings, sizes: np.ndarray, cohort: int, algorithm: Algorithm | None = None
+        cls, settings: Settings, sizes: np.ndarray, cohort: int, algorithm: Algorithm
     ) -> "CentralDP":
         """Private layers carry a client's data into later rounds, so sampling earns no credit."""
         assert settings.privacy is not None
         own, clients = MECHANISMS.make(settings.privacy), int(np.count_nonzero(sizes))
         rate = poisson_rate(settings, cohort, clients)
-        credited = 1.0 if algorithm and overrides(algorithm, "private") else rate
+        credited = 1.0 if overrides(algorithm, "private") else rate
         try:
             if own.epsilon and own.horizon:
                 terms = own.accountant, credited, own.epsilon, own.delta, own.horizon

@@ -36,10 +36,14 @@ class Piece(NamedTuple):
 class Evaluation:
     """Pieces depend on the data alone, and are pooled in order, so scores ignore the ranks."""
 
-    def __init__(self, settings: Settings, data: Federation, goal: Goal | None) -> None:
+    def __init__(
+        self, settings: Settings, data: Federation, goal: Goal | None, has_private_layers: bool
+    ) -> None:
         self._data, self._head, self._goal = data, data.train.head, goal
         self._metrics = {metrics.name_of(s): metrics.make_metric(s) for s in settings.metrics}
         self.compiled: ModelMetrics | None = None  # set once there is a model
+        # Private layers are fitted to one client, and so are tested on its own rows.
+        self._own_tests = data.test_rows() if has_private_layers else {}
 
         self._sources = {split: data.source(split) for split in ("train", "val", "test")}
         self._sources |= {"attack": targets_of(goal, data)} if goal else {}
@@ -93,7 +97,9 @@ class Evaluation:
         return bool(self._metrics) or piece.split == "attack"
 
     def pieces_for(self, split: str, client: int) -> list[Piece]:
-        """The common "test" set, the "attack"'s goal, or a client's own "train" or "val" rows."""
+        """The "test" set, the "attack"'s goal, or a client's own "train" or "val" rows."""
+        if split == "test" and self._own_tests:
+            return self._cut(split, client, self._own_tests.get(client, 0))
         if split in ("test", "attack"):
             return self.test_pieces if split == "test" else self._goal_pieces
         return self._cut(split, client, self._data.split.rows_of(client, held_out=split == "val"))

@@ -59,4 +59,4 @@ class ServerState:
         kept = {k: v for k, v in (("best", self.best), ("first", self.first)) if v is not None}
         parts = self.states | {"run": kept, "clients": self.clients.for_checkpoint()}
         state = {f"{owner}:{k}": v for owner, part in parts.items() for k, v in part.items()}
-        return Checkpoint(self.weights, self.rounds_done, state)
+        return Checkpoint(self.weights, self.rounds_done, state, bool(self.secrets))

@@ -7,7 +7,6 @@ from typing import Any
 from mpifed.core.settings import Settings
 from mpifed.data.federation import Federation, Prepared
 from mpifed.results.folder import check_writable
-from mpifed.runtime.common.evaluation import Evaluation
 from mpifed.runtime.setup.resolve import ResolvedRun, fit_to_data
 from mpifed.runtime.setup.settings import checked_settings
 from mpifed.runtime.setup.trainer import resolve_engine
@@ -24,6 +23,6 @@ def training_on(requested: Settings, ranks: int) -> ResolvedRun:
     if not requested.resume:
         check_writable(Path(requested.results).expanduser())
     training = fit_to_data(requested, Federation(Prepared.make(requested, workers), requested))
-    Evaluation(training.settings, training.data, training.adversary.goal)
+    training.make_evaluation()
     training.make_privacy()
     return training

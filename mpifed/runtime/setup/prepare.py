@@ -18,7 +18,6 @@ from mpifed.engine import backends
 from mpifed.results import folder as names
 from mpifed.results import lock, weight_files
 from mpifed.results.checkpoints import Checkpoint
-from mpifed.runtime.common.evaluation import Evaluation
 from mpifed.runtime.common.job import Job
 from mpifed.runtime.common.method import make_method
 from mpifed.runtime.records.columns import check_columns
@@ -86,7 +85,7 @@ def make_job(
     """Without a `folder`, a new one is made, once nothing can be refused any more."""
     training, places, concerns = surveyed
     settings, data, adversary = training.settings, training.data, training.adversary
-    evaluation = world.together(lambda: Evaluation(settings, data, adversary.goal))
+    evaluation = world.together(training.make_evaluation)
     privacy = world.together(lambda: training.make_privacy() if world.rank == 0 else None)
     stored = world.together(lambda: _check_and_read(settings, data) if world.rank == 0 else None)
     console.describe(training, privacy, places, concerns)
@@ -102,7 +101,7 @@ def make_job(
     start = initial_weights.share(world, workers[0], trainer, stored.weights if stored else None)
     method = world.together(lambda: make_method(settings, training.strategy, start.layout))
     world.from_root(lambda: training.defense.check_memory(start.layout, training.cohort_size))
-    if method.is_personal and not settings.holdout:
+    if method.is_personal and not (settings.holdout or method.private.size):
         console.note("personal models are scored on --holdout rows, and this run has none.")
     world.together(lambda: load_trainer(trainer, start, settings.backend))
     folder = folder or world.from_root(

@@ -9,10 +9,11 @@ from mpifed.core.user_code import blame
 from mpifed.data.batches import step_counts
 from mpifed.data.federation import Federation
 from mpifed.methods.algorithms import Algorithm
-from mpifed.methods.algorithms.base import has_own_round
+from mpifed.methods.algorithms.base import has_own_round, overrides
 from mpifed.methods.privacy.central import CentralDP
 from mpifed.runtime.common.adversary import Adversary
 from mpifed.runtime.common.defense import Defense
+from mpifed.runtime.common.evaluation import Evaluation
 from mpifed.runtime.common.method import Strategy, make_algorithm, make_compressor, make_strategy
 from mpifed.runtime.common.scheduling import cohort_size
 from mpifed.runtime.records.columns import check_columns
@@ -31,6 +32,10 @@ class ResolvedRun:
     adversary: Adversary
     defense: Defense
     cohort_size: int
+
+    def make_evaluation(self) -> Evaluation:
+        has_private_layers = overrides(self.strategy.algorithm, "private")
+        return Evaluation(self.settings, self.data, self.adversary.goal, has_private_layers)
 
     def make_privacy(self) -> CentralDP | None:
         """Only the server needs one, and its accounting takes a while."""

@@ -115,10 +115,11 @@ def agreed_lanes(world: World, trainer: Trainer | None) -> tuple[int, str]:
     return workers[0]
 
 
-def load_trainer(trainer: Trainer | None, start: Weights, backend: str) -> None:
+def load_trainer(trainer: Trainer | None, start: Weights, backend: str) -> Trainer | None:
     if trainer:
         with refusing_tensorflow(backend), heartbeat.slow():
             trainer.load(start)
+    return trainer
 
 
 def _usual_group(settings: Settings, cohort: int, population: int) -> int:

@@ -146,7 +146,9 @@ def _shared(
 ) -> list[T]:
     """Each of these ranks checks a stretch of the cells: neighbours tend to share their data."""
     stretch = dict(zip(ranks, _stretches(len(cells), len(ranks)), strict=True)).get(world.rank, ())
-    done = world.together(lambda: [check(cells[number]) for number in stretch])
+    done: list[T] = []
+    # No result, or the error of a cell would be put down to the rank that checked it.
+    world.together(lambda: done.extend(check(cells[number]) for number in stretch))
     return [result for part in world.all_gather(done) for result in part]
 
 
