@@ -115,3 +115,14 @@ def test_under_private_layers_only_models_that_clients_hold_are_scored(train, ca
     assert "personal test accuracy" in capsys.readouterr().err
     with pytest.raises(mpifed.InputError, match="no client holds the global model"):
         train(**settings, algorithm="fedper", stop_at="test_accuracy=0.9")
+
+
+def test_private_layers_are_tested_on_the_rows_of_their_client(train):
+    x = np.random.default_rng(0).normal(size=(200, 2)).astype(np.float32)
+    owners = np.arange(200) % 2
+    y = (x[:, 0] > 0) ^ owners  # so each client's model is wrong about the other's rows
+    halves = {"train": slice(160), "test": slice(160, None)}
+    arrays = {"x": x, "y": y, "client": owners}
+    data = {f"{k}_{half}": a[rows] for k, a in arrays.items() for half, rows in halves.items()}
+    run = train(dataset=data, model="mlp:hidden=[8]", algorithm="fedper", rounds=5, lr=0.3)
+    assert run.rounds.personal_test_accuracy.iloc[-1] > 0.9
