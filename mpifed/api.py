@@ -151,9 +151,6 @@ def run(config: str | os.PathLike[str] | None = None, **settings: Any) -> Run:
     from mpifed.cluster.world import World
     from mpifed.runtime.run import federate
 
-    own_rate = getattr(settings.get("optimizer"), "learning_rate", None)
-    if own_rate is not None and not isinstance(own_rate, property):
-        settings.setdefault("lr", float(f"{float(own_rate):.7g}"))
     world = World.connect()
     given = world.together(
         lambda: overlay(read_config(config) if config else {}, parse_values(settings))

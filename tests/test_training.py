@@ -241,3 +241,11 @@ def test_a_long_client_shows_progress_all_along(train, shortcuts):
     short, long = np.diff(seen)[1:]
     assert long - short >= 2000 // 100
     assert not heartbeat.slow_tasks
+
+
+def test_the_default_rate_is_that_of_the_optimiser(train, keras, tmp_path):
+    (tmp_path / "opt.py").write_text("import keras\nmake = lambda: keras.optimizers.Adam(3e-4)\n")
+    rates = {"sgd": 0.05, "adam": 0.001, f"{tmp_path}/opt.py:make": 3e-4}
+    for optimizer, rate in [*rates.items(), (keras.optimizers.SGD(0.02), 0.02)]:
+        run = train(model="softmax", partition=shards(20), optimizer=optimizer, rounds=1)
+        assert run.settings["lr"] == run.rounds.lr[0] == rate

@@ -145,7 +145,7 @@ class Settings:
     optimizer: Spec = setting("training", Spec("sgd"), "the clients' Keras optimiser")
     keep_optimizer: bool = setting("training", False, "a client's optimiser lasts between rounds")
     lr: NonNegative | None = setting(
-        "training", None, "the clients' learning rate (default: 0.05, or less if the data needs it)"
+        "training", None, "the clients' learning rate (default: by the optimiser and the data)"
     )
     lr_schedule: Spec = setting("training", Spec("constant"), "how the rate changes by round")
     class_weight: Literal["balanced"] | ClassWeights | tuple[NonNegative, ...] | None = setting(

@@ -50,19 +50,8 @@ def make_optimizer(
     from keras import optimizers
 
     with blame(f"the optimiser {spec}"):
-        made = OPTIMIZERS.make(spec)
-        given = made if isinstance(made, optimizers.Optimizer) else made()
-        if not isinstance(given, optimizers.Optimizer):
-            raise InputError(f"{spec} gave a {type(given).__name__}, not a Keras optimiser.")
+        given = _as_given(spec)
         inner = getattr(given, "inner_optimizer", given)
-        if inner.use_ema:
-            raise InputError("use_ema has no effect here: a client sends its last weights.")
-        if callable(rate := inner._learning_rate):
-            raise InputError(
-                f"{spec} has a schedule of its own, {type(rate).__name__}, which counts steps, and "
-                "a client's optimiser starts anew in each round. Give it as --lr-schedule, where "
-                "it counts rounds."
-            )
         if not spec.is_built_in and not math.isclose(
             own := float(given.learning_rate), lr, rel_tol=1e-5
         ):
@@ -74,6 +63,31 @@ def make_optimizer(
     if scales_loss and not isinstance(optimizer, optimizers.LossScaleOptimizer):
         return optimizers.LossScaleOptimizer(optimizer)  # as compile() does for float16
     return optimizer
+
+
+def own_rate(spec: Spec) -> float:
+    """The rate that a function of the user's gives its optimiser."""
+    with blame(f"the optimiser {spec}"):
+        return float(f"{float(_as_given(spec).learning_rate):.7g}")  # less float32's rounding
+
+
+def _as_given(spec: Spec) -> Any:
+    from keras import optimizers
+
+    made = OPTIMIZERS.make(spec)
+    given = made if isinstance(made, optimizers.Optimizer) else made()
+    if not isinstance(given, optimizers.Optimizer):
+        raise InputError(f"{spec} gave a {type(given).__name__}, not a Keras optimiser.")
+    inner = getattr(given, "inner_optimizer", given)
+    if inner.use_ema:
+        raise InputError("use_ema has no effect here: a client sends its last weights.")
+    if callable(rate := inner._learning_rate):
+        raise InputError(
+            f"{spec} has a schedule of its own, {type(rate).__name__}, which counts steps, and "
+            "a client's optimiser starts anew in each round. Give it as --lr-schedule, where "
+            "it counts rounds."
+        )
+    return given
 
 
 def _copy_exclusions(given: Any, copy: Any, twins: Iterable[tuple[Any, Any]] | None) -> None:

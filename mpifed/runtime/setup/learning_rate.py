@@ -9,6 +9,7 @@ from mpifed.core.specs import Spec
 from mpifed.data.federation import Federation
 from mpifed.methods.privacy import is_simulated
 
+_ADAPTIVE_LR = 0.001  # Keras' default for each optimiser but SGD
 _DENSE_MODELS = ("linear", "softmax", "mlp", "census-mlp")
 _MOST_VALUES = 1 << 23  # of the rows that are looked at
 _POWER_STEPS = 20
@@ -18,10 +19,12 @@ _MOST_IN_REGRESSION, _MOST_FOR_CLASSES = 0.8, 20
 
 
 def default_lr(settings: Settings, model: Spec, data: Federation) -> float:
-    """The usual rate, or less where SGD on a built-in dense model would be unstable at it."""
+    """For SGD the usual rate, or less where a built-in dense model would be unstable at it."""
     head, optimizer = data.train.head, settings.optimizer
     is_dense = model.is_built_in and model.name in _DENSE_MODELS
     is_sgd = optimizer.is_built_in and optimizer.name.lower() == "sgd"
+    if optimizer.is_built_in and not is_sgd:
+        return _ADAPTIVE_LR
     regresses = head.task == "regression"
     if not (is_dense and is_sgd) or (data.has_pixels() and not regresses):
         return USUAL_LR

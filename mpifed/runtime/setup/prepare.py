@@ -23,8 +23,8 @@ from mpifed.runtime.common.method import make_method
 from mpifed.runtime.records.columns import check_columns
 from mpifed.runtime.records.console import Console
 from mpifed.runtime.setup import initial_weights, resume
-from mpifed.runtime.setup.model_scaling import suited_to_model
 from mpifed.runtime.setup.new_folder import new_folder
+from mpifed.runtime.setup.own_parts import defaults_of_own_parts
 from mpifed.runtime.setup.resolve import ResolvedRun, fit_to_data
 from mpifed.runtime.setup.trainer import (
     agreed_lanes,
@@ -74,8 +74,8 @@ def survey(world: World, requested: Settings, places: list[Place] | None = None)
     requested = dataclasses.replace(requested, **engine_settings)
     world.together(lambda: backends.set_environment(requested.backend))
     training = _resolve(world, requested, places)
-    if scaling := suited_to_model(world, requested, training.data, places):
-        training = _resolve(world, dataclasses.replace(requested, **scaling), places)
+    if chosen := defaults_of_own_parts(world, requested, training.data, places):
+        training = _resolve(world, dataclasses.replace(requested, **chosen), places)
     return Survey(training, places, concerns)
 
 

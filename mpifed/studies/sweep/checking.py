@@ -48,7 +48,9 @@ def check_settings(grid: Grid) -> None:
 def check_data(cell: Cell, earlier: Earlier) -> Checked:
     with _checking(cell) as (requested, training):
         code = provenance.fingerprint_code(requested)
-        written = dataclasses.replace(requested, lr=training.settings.lr)  # given or not
+        # The default rate is the same cell as that number. An own optimiser's is not known here.
+        lr = training.settings.lr if requested.optimizer.is_built_in else requested.lr
+        written = dataclasses.replace(requested, lr=lr)
         if cell.written is not None:
             written = checked_settings(cell.written)
         digests = list(digests_of(written, requested, training, code, earlier))
