@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mpifed.core.config import read_config
 from mpifed.core.errors import InputError, one_line
 from mpifed.core.protocols import Batch, Head, Problem
 from mpifed.core.scores import VALIDATION
@@ -20,6 +19,7 @@ from mpifed.methods.algorithms import Algorithm as Algorithm
 from mpifed.results import checkpoints, provenance
 from mpifed.results import folder as names
 from mpifed.results.reader import StoredRun
+from mpifed.results.stored_config import read_settings
 from mpifed.results.sweep import StoredSweep
 
 if TYPE_CHECKING:
@@ -153,7 +153,7 @@ def run(config: str | os.PathLike[str] | None = None, **settings: Any) -> Run:
 
     world = World.connect()
     given = world.together(
-        lambda: overlay(read_config(config) if config else {}, parse_values(settings))
+        lambda: overlay(read_settings(config) if config else {}, parse_values(settings))
     )
     return Run(federate(world, given))
 

@@ -146,7 +146,7 @@ def test_a_diverged_update_is_left_out_and_counted(train):
 
 def test_a_run_in_which_all_diverge_stops_with_advice(train, tmp_path):
     with pytest.raises(mpifed.RunError, match=r"round 1\. Try a lower learning rate"):
-        train(model=own("small"), lr=1e20, rounds=50, partition=shards(50, 50))
+        train(model=own("small"), lr=1e30, rounds=50, partition=shards(50, 50))
     run = mpifed.load_run(next((tmp_path / "results").iterdir()))
     assert run.info["status"] == "failed"
     assert all(np.isfinite(weight).all() for weight in run.weights())
@@ -212,7 +212,7 @@ def test_every_listed_optimiser_is_one_of_keras(keras):
     ("given", "message"),
     [
         ({"model": "mlp:hidden=[1000000,1000000]"}, r"has 1e\+12 weights"),
-        ({"model": "mlp:hidden=[1e30]"}, r"e\+32 weights"),
+        ({"model": "mlp:hidden=[1e30]"}, "above the limit"),
         ({"model": f"mlp:hidden={[1] * 5000}"}, "1,000 hidden layers at most"),
         pytest.param(
             {"model": "mlp:hidden=[1000]", "lanes": 4096},

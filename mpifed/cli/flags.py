@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from mpifed.cluster import launcher
-from mpifed.core.config import read_config
 from mpifed.core.errors import InputError, suggest
 from mpifed.core.settings import FIELDS, Fields, flag, overlay, parse_values, plain
 from mpifed.core.specs import Specs
@@ -104,9 +103,11 @@ class Parser(argparse.ArgumentParser):
 
 def given_settings(parsed: argparse.Namespace) -> dict[str, Any]:
     """The settings that the flags and their config file give."""
+    from mpifed.results.stored_config import read_settings  # too slow to load for --help
+
     fields = parsed.fields
     flags = parse_values({k: value for k, value in vars(parsed).items() if k in fields}, fields)
-    stored = read_config(parsed.config, fields) if parsed.config is not None else {}
+    stored = read_settings(parsed.config, fields) if parsed.config is not None else {}
     return overlay(stored, flags, fields)
 
 

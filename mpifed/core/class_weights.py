@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from mpifed.core.errors import InputError
 from mpifed.core.specs import split_list
 from mpifed.core.values import NonNegative, convert
@@ -35,11 +33,11 @@ class ClassWeights:
             raise InputError("a label is given twice.")
         return cls(tuple(sorted(weights.items())))
 
-    def by_class(self, classes: int, names: Sequence[str] | None) -> np.ndarray:
+    def by_class(self, classes: int, names: Sequence[str] | None) -> list[float]:
         """The keys are the data's own labels, or else all are class numbers.
 
         >>> ClassWeights.parse("yes=4").by_class(2, ["no", "yes"])
-        array([1., 4.], dtype=float32)
+        [1.0, 4.0]
         """
         given, numbers = dict(self.pairs), list(map(str, range(classes)))
         own = list(map(_label, names or numbers))
@@ -48,9 +46,7 @@ class ClassWeights:
             shown = ", ".join(own if len(own) <= 8 else [*own[:7], "...", own[-1]])
             unknown = min(given.keys() - set(own))
             raise InputError(f"--class-weight: there is no class {unknown}. The labels: {shown}.")
-        weights = np.ones(classes, np.float32)
-        weights[[labels.index(label) for label in given]] = list(given.values())
-        return weights
+        return [given.get(label, 1.0) for label in labels]
 
     def __str__(self) -> str:
         return json.dumps(dict(self.pairs), ensure_ascii=False)

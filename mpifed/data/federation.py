@@ -204,7 +204,8 @@ class Federation:
         if head.task == "regression":
             raise InputError("--class-weight has no meaning in regression.")
         if isinstance(settings.class_weight, ClassWeights):
-            return settings.class_weight.by_class(head.size, self.store.description.class_names)
+            weights = settings.class_weight.by_class(head.size, self.store.description.class_names)
+            return np.array(weights, np.float32)
         if settings.class_weight != "balanced":
             if len(settings.class_weight) != head.size:
                 raise InputError(f"--class-weight needs {head.size} numbers, one for each class.")

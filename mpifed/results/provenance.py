@@ -17,7 +17,7 @@ from mpifed.core.drafts import replacing
 from mpifed.core.settings import FIELDS, Settings
 from mpifed.core.specs import Spec
 from mpifed.results.files import write_text
-from mpifed.results.folder import CODE
+from mpifed.results.folder import CODE, CONFIG
 
 _PACKAGES = (
     "mpifed",
@@ -47,7 +47,7 @@ def write_settings(
     # A data set's code stays where it is, since it tends to read files beside itself.
     repeat = settings.map_specs(lambda key, s: s if key == "dataset" else copy_of(s, Path(), key))
     values = {k: v for k, v in of_command(repeat).items() if v is not None and k != "resume"}
-    write_text(folder / "config.toml", tomli_w.dumps(values))
+    write_text(folder / CONFIG, tomli_w.dumps(values))
 
 
 def copy_of(spec: Spec, folder: Path, key: str) -> Spec:

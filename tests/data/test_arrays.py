@@ -88,7 +88,7 @@ def test_pixels_scale_alike_in_any_type(train, test):
     data = federation(dataset=((FORMS[train], Y), (FORMS[test], Y)))
     for split in ("val", "test"):
         assert_allclose(data.batch(split, slice(None)).x, UNIT, atol=1e-6)
-    assert not data.notes
+    assert data.notes == ["pixels are divided by 255"] * ((train, test) != ("unit", "unit"))
     described = json.loads(json.dumps(new_inputs.describe(data)))
     for new in FORMS.values():
         x = new_inputs.conform(new, described, "pixels")

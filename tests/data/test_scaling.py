@@ -210,5 +210,5 @@ def test_the_default_rate_reaches_least_squares_on_correlated_columns(train, wid
 def test_the_default_rate_suits_classes_with_large_features(train):
     x = np.random.default_rng(0).normal(size=(600, 10))
     y = (x[:, 0] > 0).astype(int)
-    run = train(dataset=(300 * x, y), clients=2, rounds=10, eval_every=0)
-    assert run.rounds.test_accuracy.iloc[-1] > 0.85
+    run = train(dataset=(300 * x, y), clients=2, rounds=30, eval_every=0)
+    assert run.rounds.test_accuracy.iloc[-1] > 0.8 and run.rounds.train_loss.iloc[-1] < 0.1

@@ -26,9 +26,9 @@ def study(tmp_path):
 def test_a_repeated_text_id_is_left_out_and_many_categories_are_noted(study):
     data, file = federation(**study), study["dataset"]
     assert data.train.x.shape[1] == 1
-    assert "left out patient_id: ids (--group-column" in "".join(data.notes)
-    file.write_text(file.read_text().replace("patient_id", "person"))
-    assert "'person' gives 120 features" in "".join(federation(**study).notes)
+    assert "left out patient_id: ids" in "".join(data.notes)
+    file.write_text(file.read_text().replace("patient_id", "ward"))
+    assert "'ward' gives 120 features" in "".join(federation(**study).notes)
 
 
 def test_grouped_sites_keep_their_test_rows(study):
@@ -43,8 +43,9 @@ def test_grouped_sites_keep_their_test_rows(study):
 def test_an_export_keeps_groups_and_the_sites_of_test_rows(tmp_path, study, layout, split):
     settings = study | split | {"group_column": "patient_id"}
     write_export(federation(**settings), layout, tmp_path / "out")
-    original = federation(**settings, holdout=0.2)
-    back = federation(dataset=tmp_path / "out", holdout=0.2)
+    unchanged = {"holdout": 0.2, "encoder_rows": "train+val"}  # else the export is scaled anew
+    original = federation(**settings, **unchanged)
+    back = federation(dataset=tmp_path / "out", **unchanged)
     assert len(back.store.test) == len(original.store.test)
     assert_array_equal(back.train.x[back.split.rows], original.train.x[original.split.rows])
     ours, theirs = (

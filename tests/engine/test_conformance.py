@@ -99,7 +99,7 @@ def test_pieces_are_tested_with_their_own_weights(engine):
     for weights in [start] * 3, [start, start + 0.1, start + 0.2]:
         pieces = [rows(np.arange(*shard)) for shard in [(0, 7), (7, 34), (40, 47)]]
         tested = made.evaluate(weights, pieces, predicts=True)
-        for flat, piece, (scores, predictions) in zip(weights, pieces, tested, strict=True):
+        for flat, piece, (scores, predictions, *_) in zip(weights, pieces, tested, strict=True):
             probabilities = reference.forward(middle, flat, X[piece.numbers], training=False)[1]
             close(predictions, probabilities)
             close(scores, reference.scores(probabilities, Y[piece.numbers]))

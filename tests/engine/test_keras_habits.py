@@ -36,16 +36,16 @@ def parsed(class_weight):
     ],
 )
 def test_class_weights_by_label_in_every_spelling(given):
-    assert parsed(given).by_class(3, None).tolist() == [3, 1, 0.5]
+    assert parsed(given).by_class(3, None) == [3, 1, 0.5]
     assert parsed(plain(parsed(given))) == parsed(given)
 
 
 def test_class_weights_go_by_the_datas_own_labels_before_class_numbers(tmp_path):
     (tmp_path / "a.toml").write_text('[class_weight]\n"<=50K, net" = 2\n')
     named = read_config(tmp_path / "a.toml")["class_weight"]
-    assert parsed(plain(named)).by_class(2, [">50K", "<=50K, net"]).tolist() == [1, 2]
-    assert parsed("1=5").by_class(2, ["1", "2"]).tolist() == [5, 1]
-    assert parsed("0=2,1=5").by_class(2, ["1", "2"]).tolist() == [2, 5]
+    assert parsed(plain(named)).by_class(2, [">50K", "<=50K, net"]) == [1, 2]
+    assert parsed("1=5").by_class(2, ["1", "2"]) == [5, 1]
+    assert parsed("0=2,1=5").by_class(2, ["1", "2"]) == [2, 5]
     with pytest.raises(mpifed.InputError, match=r"no class 3\. The labels: 1, 2"):
         parsed("3=5").by_class(2, ["1", "2"])
 

@@ -150,7 +150,7 @@ def test_only_validation_chooses_a_round_and_only_among_the_sweeps(tmp_path, kee
 
 
 def test_privacy_and_bytes_are_drawn_for_the_runs_that_have_the_score(tmp_path):
-    terms = {"privacy": {"noise": 1, "delta": 1e-5, "accountant": "rdp"}}
+    terms = {"privacy": {"noise": 1, "delta": 1e-5, "accountant": "rdp", "rate": 1}}
     stored(tmp_path / "a", [0.6, 0.9])
     stored(tmp_path / "b", columns={"epsilon": [2, 3]}, info=terms, privacy="dp", compress="topk")
     stored(tmp_path / "regression", [None, None], columns={"test_loss": 1}, task="regression")

@@ -16,7 +16,7 @@ from mpifed.results.sweep import StoredSweep
 from mpifed.studies.sweep import tables
 
 FAILED = {"info": {"status": "failed", "error": "a slip"}}
-TERMS = {"noise": 1, "delta": 1e-5, "accountant": "rdp"}
+TERMS = {"noise": 1, "delta": 1e-5, "accountant": "rdp", "rate": 1}
 
 
 def run(accuracy, loss=1.0, **more):

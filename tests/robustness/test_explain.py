@@ -191,7 +191,7 @@ def test_a_lone_run_of_images_is_compared_across_rounds(train, tmp_path):
         ("--class target --inputs 0", {}, "no target"),
         ("", {"kind": "vertical"}, "leaves no model"),
         ("", {"kind": "value"}, "leaves no model"),
-        ("", {"settings": {"drop_columns": ["age"]}}, "is not the data"),
+        ("", {"settings": {"seed": 5}}, "is not the data"),
         ("", {"data": {"fingerprint": "0" * 64}}, "different data"),
         ("", {"data": {"x": {"leaves": [["float32", 2]] * 2}}}, "several or named inputs"),
         ("", {"data": {"y": {"leaf": ["int32", 80]}}}, "sequence"),

@@ -97,7 +97,7 @@ def test_a_client_that_flips_its_labels_is_valued_lowest(run, exact, tmp_path):
         assert table["role"].tolist() == ["honest", "honest", "attacker"]
         assert table["value"][2] < 0 < table["value"][:2].min()
     assert replayed.info["value"]["trainings"] == 0
-    assert replayed.values["stderr"].gt(0).all()
+    assert replayed.values["stderr"].eq(0).all()  # so small a game is solved exactly
 
 
 def test_the_folder_is_plotted(exact, tmp_path):
@@ -228,7 +228,7 @@ def test_states_spill_into_the_valuations_folder_and_do_not_stay(value, monkeypa
 
 def test_a_diverging_training_fails_with_advice(value, tmp_path):
     with pytest.raises(RunError, match=r"clients \[0, 1, 2\]: every client's update diverged"):
-        value("loo", lr=1e30)
+        value("loo", lr=3e38)
     assert mpifed.load_run(next(tmp_path.iterdir())).info["status"] == "failed"
 
 

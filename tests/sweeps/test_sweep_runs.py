@@ -144,12 +144,12 @@ def test_only_validation_picks_a_round_and_added_rounds_do_not_count(sweep, trai
 
 def test_a_diverged_cell_is_a_failed_one_and_does_not_run_again(sweep, tmp_path, capsys):
     with pytest.raises(RunError, match="1 of 2 cells failed"):
-        sweep("[sweep]\nlr = [1e30, 0.1]")
+        sweep("[sweep]\nlr = [3e38, 0.1]")
     [note] = tmp_path.glob("out/grid/*/error.txt")
     assert "diverged" in note.read_text()
     capsys.readouterr()
     with pytest.raises(RunError, match="1 of 2 cells failed"):
-        sweep("[sweep]\nlr = [1e30, 0.1]")
+        sweep("[sweep]\nlr = [3e38, 0.1]")
     assert "no cell is left to run" in capsys.readouterr().err
 
 

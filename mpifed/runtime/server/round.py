@@ -71,7 +71,8 @@ class ServerRound:
             mean = step.on_mean(self, mean)
         if mean is None:
             return self.flat
-        weights = np.asarray(algorithm.server_update(self, mean), np.float32)
+        with np.errstate(over="ignore", invalid="ignore"):  # the weights are checked below
+            weights = np.asarray(algorithm.server_update(self, mean), np.float32)
         is_result = self.job.adversary.attack or np.isfinite(weights).all()  # ruin is one
         if weights.shape != self.weights.shape or not is_result:
             raise RunError(
