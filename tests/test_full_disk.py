@@ -85,7 +85,8 @@ def test_a_lack_of_room_is_found_behind_any_wrapping(number):
 @pytest.mark.backends
 def test_a_run_goes_on_once_there_is_room(command, tmp_path):
     """Each update has 31 kB, so those of a round are the first file that does not fit."""
-    line = f"train {SMALL.replace('clients 2', 'clients 12')} --rounds 2 --algorithm scaffold --state-memory 0"
+    twelve = SMALL.replace("clients 2", "clients 12")
+    line = f"train {twelve} --rounds 2 --algorithm scaffold --state-memory 0"
     whole = mpifed.load_run(command(f"{line} --save-updates --name whole"))
     assert "--resume" in command(f"{line} --save-updates --name cut", room=300_000)
     cut = mpifed.load_run(next(tmp_path.glob("out/cut-*")))

@@ -58,11 +58,11 @@ class Fussy(mpifed.Algorithm):
 def test_a_text_column_resumes_and_a_failed_extension_changes_nothing(train, monkeypatch):
     given = {"algorithm": Fussy, "tensorboard": True}
     run = train(model="softmax", **given)
-    before = run.info
+    before = run.info, (run.path / "config.toml").read_text()
     with monkeypatch.context() as patch, pytest.raises(mpifed.RunError):
         patch.setattr(Fussy, "fails", True)
         train(resume=run.path, rounds=2, **given)
-    assert run.info == before
+    assert (run.info, (run.path / "config.toml").read_text()) == before
     assert train(resume=run.path, rounds=2, **given).rounds.phase.tolist() == ["warm"] * 2
 
 

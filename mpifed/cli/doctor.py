@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from mpifed.cli.flags import Parser
 from mpifed.cli.ranks import joined
+from mpifed.core.durations import seconds_of
 from mpifed.core.errors import RunError
-from mpifed.core.settings import Settings, seconds_of
+from mpifed.core.settings import Settings
 
 
 def main(arguments: Sequence[str]) -> None:

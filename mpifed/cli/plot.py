@@ -6,7 +6,7 @@ from pathlib import Path
 from mpifed.cli.flags import Parser
 from mpifed.cli.notes import note
 from mpifed.core.errors import InputError, suggest
-from mpifed.core.settings import Target
+from mpifed.core.scores import Target
 from mpifed.core.values import convert
 from mpifed.report.options import FORMATS, X_AXES, Options
 

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 from mpifed.cli.flags import Parser, given_settings
 from mpifed.cluster import launcher, signals
+from mpifed.core.durations import seconds_of
 from mpifed.core.errors import InputError
-from mpifed.core.settings import Settings, seconds_of
+from mpifed.core.settings import Settings
 
 if TYPE_CHECKING:
     from mpifed.cluster.world import World

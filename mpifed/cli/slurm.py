@@ -16,8 +16,9 @@ from collections.abc import Callable, Sequence
 from mpifed.cli.flags import Parser
 from mpifed.cli.slurm_work import Work, read_work
 from mpifed.cluster import job_script
+from mpifed.core.durations import Duration
 from mpifed.core.errors import InputError, RunError
-from mpifed.core.settings import FIELDS, Duration, flag
+from mpifed.core.settings import FIELDS, flag
 
 _CPU_TASKS_PER_NODE = 4
 _MAX_RANKS = 1_000_000

@@ -3,8 +3,11 @@
 import math
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
 
-from mpifed.core.settings import Target
+from mpifed.core.errors import InputError
+from mpifed.core.values import convert
 
 VALIDATION = ("val_", "client_")  # how the columns begin that --holdout adds
 PERSONAL = "personal_test_"  # and those of the clients' own models, under private layers
@@ -13,6 +16,28 @@ _BETTER_WHEN_LOWER = re.compile(
     r"loss|error|cost|mse|mae|std|mape|msle|entropy|hinge|poisson|divergence|cosh|false_?(pos|neg)",
     re.IGNORECASE,
 )
+
+
+@dataclass(frozen=True)
+class Target:
+    """A value for a column of rounds.csv to reach."""
+
+    column: str
+    value: float
+    description = "a column and a value, such as test_accuracy=0.97"
+
+    @classmethod
+    def parse(cls, value: Any) -> "Target":
+        column, number = str(value).split("=")
+        if not column.strip().isidentifier():
+            raise ValueError
+        target = cls(column.strip(), convert(number, float, "the value"))
+        if target.column.endswith("_accuracy") and not 0 <= target.value <= 1:
+            raise InputError(f"an accuracy runs from 0 to 1, not to {target.value:g}.")
+        return target
+
+    def __str__(self) -> str:
+        return f"{self.column}={self.value}"
 
 
 def merit(column: str, value: float) -> float:

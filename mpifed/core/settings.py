@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from mpifed.core.class_weights import ClassWeights
+from mpifed.core.durations import Duration
 from mpifed.core.errors import InputError, suggest
+from mpifed.core.scores import Target
 from mpifed.core.specs import Spec, Specs
 from mpifed.core.values import Count, NonNegative, Range, Repeats, Whole, convert
 
@@ -19,44 +21,6 @@ Task = Literal["binary", "classification", "regression"]
 TargetScaling = Literal["standardize", "divide", "none"]
 Seed = Annotated[int, Range(0, 2**32 - 1)]
 Threads = Annotated[int, Range(1, 1024)]
-
-
-@dataclass(frozen=True)
-class Duration:
-    seconds: float
-    description = "a time such as 90s, 10m or 2h"
-
-    @classmethod
-    def parse(cls, value: Any) -> "Duration":
-        match = re.fullmatch(r"(\d+\.?\d*) *(s|m|min|h)", str(value).strip())
-        if not match or not 0 < float(match[1]) < 1e15:
-            raise ValueError
-        return cls(float(match[1]) * {"s": 1, "m": 60, "h": 3600}[match[2][0]])
-
-    def __str__(self) -> str:
-        return f"{self.seconds:f}".rstrip("0").rstrip(".") + "s"
-
-
-@dataclass(frozen=True)
-class Target:
-    """A value for a column of rounds.csv to reach."""
-
-    column: str
-    value: float
-    description = "a column and a value, such as test_accuracy=0.97"
-
-    @classmethod
-    def parse(cls, value: Any) -> "Target":
-        column, number = str(value).split("=")
-        if not column.strip().isidentifier():
-            raise ValueError
-        target = cls(column.strip(), convert(number, float, "the value"))
-        if target.column.endswith("_accuracy") and not 0 <= target.value <= 1:
-            raise InputError(f"an accuracy runs from 0 to 1, not to {target.value:g}.")
-        return target
-
-    def __str__(self) -> str:
-        return f"{self.column}={self.value}"
 
 
 def setting(group: str, default: Any, meaning: str, *, free: bool = False) -> Any:
@@ -286,10 +250,6 @@ ALTERNATIVES = [("epochs", "local_steps"), ("clients_per_round", "client_fractio
 
 def flag(key: str) -> str:
     return "--" + key.replace("_", "-")
-
-
-def seconds_of(time: float | Duration) -> float:
-    return max(time.seconds, 1) if isinstance(time, Duration) else time
 
 
 def plain(value: Any) -> Any:

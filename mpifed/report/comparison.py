@@ -5,7 +5,7 @@ from collections import Counter
 import pandas as pd
 
 from mpifed.core.errors import InputError, suggest
-from mpifed.core.settings import Target
+from mpifed.core.scores import Target
 from mpifed.report.groups import Group, best_of, bucketed, make_groups
 from mpifed.report.options import Options
 from mpifed.report.panels import arrange

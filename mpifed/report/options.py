@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from mpifed.core.settings import Target
+from mpifed.core.scores import Target
 
 FORMATS = ("png", "pdf", "svg")
 X_AXES = ("rounds", "time", "bytes")

@@ -17,7 +17,7 @@ from mpifed.core.drafts import replacing
 from mpifed.core.settings import FIELDS, Settings
 from mpifed.core.specs import Spec
 from mpifed.results.files import write_text
-from mpifed.results.folder import CODE, CONFIG
+from mpifed.results.folder import CODE, CONFIG, DESCRIPTION
 
 _PACKAGES = (
     "mpifed",
@@ -43,7 +43,7 @@ def write_settings(
     def of_command(chosen: Settings) -> dict[str, Any]:
         return {k: v for k, v in chosen.to_dict().items() if k in taken} | dict(own or {})
 
-    write_text(folder / "ExpDescription", f"{of_command(settings)!r}\n")
+    write_text(folder / DESCRIPTION, f"{of_command(settings)!r}\n")
     # A data set's code stays where it is, since it tends to read files beside itself.
     repeat = settings.map_specs(lambda key, s: s if key == "dataset" else copy_of(s, Path(), key))
     values = {k: v for k, v in of_command(repeat).items() if v is not None and k != "resume"}

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mpifed.core.scores import PERSONAL, merit, reached
-from mpifed.core.settings import SEEDS, Target
+from mpifed.core.scores import PERSONAL, Target, merit, reached
+from mpifed.core.settings import SEEDS
 
 if TYPE_CHECKING:
     import pandas as pd

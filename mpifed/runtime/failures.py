@@ -13,6 +13,7 @@ from mpifed.cluster.library import HOW_TO_INSTALL
 from mpifed.cluster.placement import keeping_gpu_grant
 from mpifed.cluster.watchdog import Failure, Watchdog
 from mpifed.cluster.world import World
+from mpifed.core.durations import seconds_of
 from mpifed.core.errors import (
     Abandoned,
     ClientError,
@@ -24,7 +25,7 @@ from mpifed.core.errors import (
     foreign_traceback,
     one_line,
 )
-from mpifed.core.settings import Settings, seconds_of
+from mpifed.core.settings import Settings
 from mpifed.results import folder as names
 from mpifed.runtime.common.messages import Finish
 from mpifed.runtime.records.base_writer import BaseWriter

@@ -12,7 +12,8 @@ from mpifed.cluster.resources import keep_freed_memory
 from mpifed.cluster.watchdog import Watchdog
 from mpifed.cluster.world import World
 from mpifed.core import heartbeat
-from mpifed.core.settings import Settings, seconds_of
+from mpifed.core.durations import seconds_of
+from mpifed.core.settings import Settings
 from mpifed.results.recorder import Recorder
 from mpifed.runtime.collectives import Collectives, OnError
 from mpifed.runtime.common.job import Job

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from report.made_up import compared, drawn, legend, stored, swept, ys
 
-from mpifed.core.settings import Target
+from mpifed.core.scores import Target
 from mpifed.report import table
 from mpifed.results.sweep import StoredSweep
 

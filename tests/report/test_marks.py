@@ -10,7 +10,7 @@ import pytest
 from report.made_up import compared, drawn, legend, realfm, stored, swept, write_log, ys
 
 from mpifed.cli.main import main
-from mpifed.core.settings import Target
+from mpifed.core.scores import Target
 from mpifed.report import table
 from mpifed.results.sweep import StoredSweep
 from mpifed.studies.sweep import tables

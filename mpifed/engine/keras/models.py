@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import keras
 import numpy as np
@@ -170,11 +169,14 @@ def _is_plain(model: keras.Model) -> bool:
 
 
 def _copy(model: keras.Model) -> keras.Model:
-    with mock.patch.object(model, "compiled", False):  # Keras would look a loss up by its name
+    is_compiled, model.compiled = model.compiled, False  # Keras would look a loss up by its name
+    try:
         copy = keras.models.clone_model(model)
+    finally:
+        model.compiled = is_compiled
     set_weights(copy, model.get_weights())
     for theirs, ours in zip(model.weights, copy.weights, strict=True):
         ours.trainable = theirs.trainable
-    if model.compiled:  # without its metrics, whose code the saved model would need
+    if is_compiled:  # without its metrics, whose code the saved model would need
         copy.compile("sgd", model.loss, loss_weights(model))
     return copy

@@ -11,7 +11,7 @@ from mpifed.core.layout import Weights
 from mpifed.results import checkpoints, recorder
 from mpifed.results import folder as names
 from mpifed.results.checkpoints import Checkpoint
-from mpifed.results.files import Table, whole_lines
+from mpifed.results.files import Table, whole_lines, write_text
 from mpifed.runtime.records.throttle import Throttle
 
 
@@ -46,6 +46,8 @@ class BaseWriter:
         self._saved: dict[str, Any] = {}  # the round and hash of the checkpoint
         self._update = Throttle(self._write_manifest, 1, share=0.005)
         self._before = names.read_manifest(folder) if self._is_resumed else {}
+        written = filter(Path.exists, (folder / names.CONFIG, folder / names.DESCRIPTION))
+        self._settings_before = {path: path.read_text("utf-8") for path in written}
         if self._is_resumed:
             manifest["requested"] = self._before["requested"]
             recorder.rewind(folder, state.rounds_done)
@@ -71,6 +73,8 @@ class BaseWriter:
             self.manifest, status = before, "finished"
         try:
             self.save(status, error if status == "failed" else None)
+            for path, text in self._settings_before.items() if status == "finished" else ():
+                write_text(path, text)
         except OSError:
             (self._folder / names.RESERVE).unlink(missing_ok=True)
             with suppress(OSError):

@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from mpifed.core.durations import Duration
 from mpifed.core.layout import Weights
 from mpifed.core.protocols import ClientScore
 from mpifed.core.scores import merit
-from mpifed.core.settings import Duration, Settings
+from mpifed.core.settings import Settings
 from mpifed.results import folder as names
 from mpifed.results import provenance, weight_files
 from mpifed.runtime.common.job import Job

@@ -8,7 +8,8 @@ from pathlib import Path
 from mpifed.cluster.resources import keep_freed_memory
 from mpifed.cluster.watchdog import Watchdog
 from mpifed.cluster.world import World
-from mpifed.core.settings import Settings, seconds_of
+from mpifed.core.durations import seconds_of
+from mpifed.core.settings import Settings
 from mpifed.results import sweep as stored
 from mpifed.runtime.common.messages import Finish
 from mpifed.runtime.failures import GuardedRank

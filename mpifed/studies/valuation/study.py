@@ -13,10 +13,10 @@ import numpy as np
 from mpifed.cluster.resources import peak_rss_mb
 from mpifed.cluster.watchdog import Watchdog
 from mpifed.cluster.world import World
+from mpifed.core.durations import seconds_of
 from mpifed.core.errors import Abandoned, InputError
 from mpifed.core.progress import progress
 from mpifed.core.scores import merit
-from mpifed.core.settings import seconds_of
 from mpifed.results import folder as names
 from mpifed.results import weight_files
 from mpifed.runtime.common.messages import Finish

@@ -4,8 +4,9 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
+from mpifed.core.durations import Duration
 from mpifed.core.errors import InputError
-from mpifed.core.settings import Duration, Seed, Settings, Task, plain, setting
+from mpifed.core.settings import Seed, Settings, Task, plain, setting
 from mpifed.core.specs import Spec, split_list
 from mpifed.core.values import Count, NonNegative, Positive, Range, Repeats, Whole, convert
 from mpifed.studies.fields import as_in_training

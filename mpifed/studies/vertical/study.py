@@ -13,7 +13,7 @@ import numpy as np
 from mpifed.cluster import resources
 from mpifed.cluster.watchdog import Watchdog
 from mpifed.cluster.world import World
-from mpifed.core.settings import seconds_of
+from mpifed.core.durations import seconds_of
 from mpifed.results.recorder import TIME_LOGS, LogFiles
 from mpifed.runtime.common.messages import Finish
 from mpifed.runtime.common.stopwatch import Stopwatch
