@@ -36,9 +36,9 @@ def own_caches(tmp_path_factory):
         yield
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="session", autouse=True)
 def keras(own_caches):
-    """Keras, started as a worker starts it."""
+    """Keras, started as a worker starts it. Its threads are set once, so before any test runs."""
     backends.start(BACKEND, Device(threads=2))
     import keras
 

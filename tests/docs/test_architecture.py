@@ -33,6 +33,6 @@ def test_it_lists_the_files_of_a_plain_round(tmp_path):
     rows = (re.findall(r"`(.*?)`", row) for row in table.split("\n\n")[0].splitlines()[2:])
     listed = {f"{folder}/{name}.py" for folder, *names in rows for name in names}
     done = python("-c", TRACE, cwd=tmp_path)
-    # run.json is written by the clock, so in some rounds only.
-    by_the_clock = {"results/folder.py"}
+    # These run by the clock, so in some rounds only.
+    by_the_clock = {"results/folder.py", "cluster/stalls.py"}
     assert set(done.stdout.split()) - by_the_clock == listed, done.stderr
