@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 MPIRUN ?= $(BIN)/mpirun
 CUDA := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo ,cuda)
 
-.PHONY: run test test-gpu test-openmpi lint docs bench bench-gpu help
+.PHONY: run test test-all test-gpu test-openmpi lint docs bench bench-gpu help
 
 run: $(VENV)/.base  ## train on 8 ranks and draw the run; ARGS="--model cnn" adds flags
 	run=$$($(MPIRUN) -n $(RANKS) $(BIN)/python -m mpifed.train $(ARGS)) && \
@@ -16,6 +16,9 @@ run: $(VENV)/.base  ## train on 8 ranks and draw the run; ARGS="--model cnn" add
 test: $(VENV)/.dev  ## run the tests; ARGS goes to pytest
 	KERAS_BACKEND=tensorflow $(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 	KERAS_BACKEND=jax $(BIN)/python -m pytest -n 2 --dist loadfile -m backends $(ARGS) || [ $$? = 5 ]
+
+test-all: export MPIFED_TEST_ALL = 1
+test-all: test  ## the same, with every method and Keras model on every back end
 
 test-gpu: $(VENV)/.dev  ## run the engine's tests on a GPU, under JAX or under KERAS_BACKEND
 	MPIFED_TEST_GPU=1 KERAS_BACKEND=$${KERAS_BACKEND:-jax} $(BIN)/python -m pytest -n 4 \

@@ -35,6 +35,12 @@ MPIRUN = os.environ.get("MPIFED_TEST_MPIRUN") or str(
 )
 
 
+def thinned(cases, step):
+    """All of them under TensorFlow or in `make test-all`; else every `step`-th, to save minutes."""
+    takes_all = BACKEND == "tensorflow" or os.environ.get("MPIFED_TEST_ALL")
+    return list(cases)[:: 1 if takes_all else step]
+
+
 def own(name, file="models.py"):
     """The spec of something in tests/user_code."""
     return f"{USER_CODE / file}:{name}"

@@ -52,7 +52,7 @@ def test_the_start_gets_ten_times_as_long(tmp_path):
 
 @pytest.mark.mpi
 def test_a_model_that_only_one_rank_cannot_build_names_it(tmp_path):
-    model = own("not_on_rank_2", "trouble.py")
+    model = own("not_on_rank_1", "trouble.py")
     done = python("-m", "mpifed.train", "--model", model, "--results", tmp_path, ranks=3)
     assert done.returncode == 2
-    assert "only on rank 2: " in done.stderr and "no such file on this host" in done.stderr
+    assert "only on rank 1: " in done.stderr and "no such file on this host" in done.stderr

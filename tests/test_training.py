@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import assert_close, own, sample, shards
+from support import assert_close, own, sample, shards, thinned
 
 import mpifed
 from mpifed.core import heartbeat, user_code
@@ -57,13 +57,20 @@ def test_one_full_batch_step_everywhere_is_central_gradient_descent(train, short
 @pytest.mark.backends
 @pytest.mark.parametrize(
     ("model", "optimizer", "rows"),
-    [
-        ("regularised", "sgd:momentum=0.9,weight_decay=0.01", 347),  # two step buffers, under XLA
-        ("mixed", "sgd", 27),
-        ("small", "adam:epsilon=0.001,clipnorm=1", 347),
-        ("one_hot_loss", "sgd", 27),
-        ("own_loss", "adagrad", 27),
-    ],
+    thinned(
+        [
+            (
+                "regularised",
+                "sgd:momentum=0.9,weight_decay=0.01",
+                347,
+            ),  # two step buffers, under XLA
+            ("mixed", "sgd", 27),
+            ("small", "adam:epsilon=0.001,clipnorm=1", 347),
+            ("one_hot_loss", "sgd", 27),
+            ("own_loss", "adagrad", 27),
+        ],
+        3,
+    ),
 )
 def test_one_client_is_plain_keras_on_the_same_batches(train, keras, model, optimizer, rows):
     run = train(

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mpifed.core.errors import InputError
 from mpifed.core.settings import Task
 from mpifed.core.trees import Tree, map_tree
 
@@ -43,6 +44,17 @@ class Problem:
     heads: Tree
     sample: Batch  # a few examples, which show the shapes and types
     class_weights: np.ndarray | None = None  # for the training loss of the first head
+    renumbered: tuple[int, ...] = ()  # the user's labels, if they are whole numbers but not 0, 1, …
+
+    def check_units(self, units: int) -> None:
+        """Refuse a model that is made for the labels as the user has them."""
+        if self.renumbered and units > max(self.renumbered):
+            count = len(self.renumbered)
+            raise InputError(
+                f"its {count} labels, from {self.renumbered[0]} to {self.renumbered[-1]}, are "
+                f"numbered anew from 0, but the model has {units} units, as if they stayed. Give "
+                f"it {count}. For arrays, --task classification keeps the numbers."
+            )
 
 
 @dataclass(frozen=True, eq=False)

@@ -82,7 +82,8 @@ class Federation:
         ]
         with blame("--preprocess or --augment"):
             sample = self._batch(self.train, split.rows[:8], stream(0, "sample"))
-        self.problem = Problem(self.name, store.train.heads, sample, self._class_weights(settings))
+        weights, renumbered = self._class_weights(settings), _renumbered(store)
+        self.problem = Problem(self.name, store.train.heads, sample, weights, renumbered)
 
     @property
     def divides_pixels(self) -> bool:
@@ -170,6 +171,9 @@ class Federation:
         notes = []
         if self.divides_pixels and self.preprocess == Spec("pixels"):
             notes.append("pixels are divided by 255")
+        names = self.store.description.class_names or ()
+        if len(names) == 2 and not _fitted_on(self.store) and list(names) != ["0", "1"]:
+            notes.append(f"the label {names[1]!r} is class 1, and {names[0]!r} is class 0")
         if self.has_scalable_target:
             notes.append(target_scale.describe(self.store.description.target_scale))
         if self.has_public_test:
@@ -220,6 +224,12 @@ def _fitted_on(store: Store) -> str | None:
     """The split that a table's encoder was fitted on; None for other data."""
     encoder = store.description.encoder
     return encoder.get("fitted_on", "train") if encoder else None
+
+
+def _renumbered(store: Store) -> tuple[int, ...]:
+    names = [name.removesuffix(".0") for name in store.description.class_names or ()]
+    numbers = tuple(map(int, names)) if all(map(str.isdecimal, names)) else ()
+    return () if sorted(numbers) == list(range(len(numbers))) else numbers
 
 
 def _labels(examples: Examples, rows: np.ndarray | slice) -> Tree:

@@ -113,9 +113,9 @@ def curve_figure(shown: Comparison, y_label: str, draw: Draw) -> Figure | None:
         for line in lines:
             before = len(axes.lines)
             draw(axes, line)
-            if len(axes.lines) > before:
+            if len(axes.lines) > before or line.group.ruined:  # which may have no finite value
                 drawn[line.label] = line.look
-    if not drawn:
+    if not any(axes.lines for axes in grid):
         return None
     for place in range(len(titles), len(grid)):
         grid[place].remove()

@@ -26,7 +26,7 @@ OF_THE_CLIENTS = (
 
 _SCORE_STARTS = ("test_", "val_", "client_", PERSONAL, "train_", "attack_success", "epsilon")
 _TOTALS = ("seconds", "bytes_down", "bytes_up")
-_NO_NUMBERS = ("folder", "status", "error", "ruined", "weights_sha256", *MARKS)
+_NO_NUMBERS = ("folder", "status", "error", "ruined", "weights_sha256", "stop_target", *MARKS)
 
 
 def of_run(run: "ShownRun") -> dict[str, Any]:
@@ -39,6 +39,7 @@ def of_run(run: "ShownRun") -> dict[str, Any]:
     facts |= {column: run.final[column] for column in rounds if column.startswith(_SCORE_STARTS)}
     if target := run.settings["stop_at"]:
         is_met = reached(Target.parse(target), last := rounds.iloc[-1])
+        facts["stop_target"] = target
         facts["rounds_to_target"] = last["round"] if is_met else math.nan
     return facts | {column: rounds[column].sum() for column in _TOTALS}
 
@@ -62,7 +63,8 @@ def over_seeds(cells: "pd.DataFrame", index: Mapping[str, Any]) -> "pd.DataFrame
         with np.errstate(invalid="ignore", over="ignore"):  # a ruined run's loss may be infinite
             means, deviations = done.mean(skipna=False), done.std(skipna=False)
         if "rounds_to_target" in scores:
-            row["reached"] = done["rounds_to_target"].count()
+            has_target = cells["stop_target"].iloc[places].notna().any()
+            row["reached"] = done["rounds_to_target"].count() if has_target else math.nan
             if row["reached"] < len(places):  # the quick seeds alone would flatter it
                 means["rounds_to_target"] = deviations["rounds_to_target"] = math.nan
         for score in scores:

@@ -213,8 +213,8 @@ def test_no_client_sets_the_classes_or_the_pixel_scale_of_private_arrays():
     for train, message in (((x, y + 1), "lacks the class 3"), ((x + 1, y), "pixels run from")):
         with pytest.raises(mpifed.InputError, match=message):
             resolved(dataset=(train, (x, y)), **common)
-    without_test = (100.0 * x.reshape(40, -1), y / 7)
-    assert resolved(dataset=without_test, **common).settings.lr == 0.05
+    with pytest.raises(mpifed.InputError, match="Give such rows as a test split"):
+        resolved(dataset=(x, y), **common)
 
 
 def test_the_older_defaults_split_and_encode_as_they_did(saved):

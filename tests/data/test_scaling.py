@@ -212,3 +212,23 @@ def test_the_default_rate_suits_classes_with_large_features(train):
     y = (x[:, 0] > 0).astype(int)
     run = train(dataset=(300 * x, y), clients=2, rounds=30, eval_every=0)
     assert run.rounds.test_accuracy.iloc[-1] > 0.8 and run.rounds.train_loss.iloc[-1] < 0.1
+
+
+def test_the_default_rate_suits_the_client_with_the_most_extreme_rows(train):
+    rng = np.random.default_rng(0)
+    x = np.sort(rng.normal(size=(2000, 1)), axis=0) + 0.7 * rng.normal(size=(2000, 50))
+    y = x @ rng.normal(size=50) / 7 + 0.3 * rng.normal(size=2000)
+    given = {"dataset": ((x, y), (x, y)), "partition": "in-order", "clients": 5, "metrics": "r2"}
+    run = train(**given, rounds=20, eval_every=0)
+    assert run.rounds.test_r2.iloc[-1] > LinearRegression().fit(x, y).score(x, y) - 0.05
+
+
+def test_a_model_with_a_unit_for_the_label_two_never_gets_it_as_one(train, keras, capsys):
+    x = np.random.default_rng(0).normal(size=(200, 3))
+    y = (x[:, 0] > 0) + 1
+    model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(3)])
+    with pytest.raises(mpifed.InputError, match="has 3 units, as if they stayed"):
+        train(dataset=(x, y), model=model)
+    assert "the label '2' is class 1" in capsys.readouterr().err
+    run = train(dataset=(x, y), model=model, task="classification", clients=1, rounds=10)
+    assert np.mean(run.predict(x).argmax(1) == y) > 0.9

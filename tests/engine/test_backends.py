@@ -104,7 +104,7 @@ def test_jax_without_tensorflow_agrees_with_it_in_one_lane_and_in_many(train, tm
     again = [
         common | case | {"init_weights": str(run.path / "weights/round-00000.h5"), "lanes": lanes}
         for run, case in zip(runs, cases, strict=True)
-        for lanes in (1, 4)
+        for lanes in ((1, 4) if run is runs[0] else (4,))
     ]
     again.append({"model": own("calls_tensorflow", "portable.py")})
     done = python(
@@ -113,8 +113,8 @@ def test_jax_without_tensorflow_agrees_with_it_in_one_lane_and_in_many(train, tm
     assert done.returncode == 0, done.stderr
     *folders, refusal = done.stdout.splitlines()
     assert "calls TensorFlow's own functions" in refusal
-    for index, folder in enumerate(folders):
-        ours, theirs = mpifed.load_run(folder), runs[index // 2]
+    for folder, theirs in zip(folders, [runs[0], *runs], strict=True):
+        ours = mpifed.load_run(folder)
         assert (ours.settings["backend"], theirs.settings["backend"]) == ("jax", "tensorflow")
         assert_close(ours.weights(), theirs.weights(), 2e-5)
         for column in ("train_loss", "test_loss", "val_loss", "client_loss_mean"):

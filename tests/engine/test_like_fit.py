@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 from fit_cases import CASES, ROWS
-from support import assert_close, shards
+from support import assert_close, shards, thinned
 
 from mpifed.core.streams import permutation
 from mpifed.core.trees import take
@@ -28,9 +28,9 @@ def fitted(case):
     return model, history["loss"][0], scores
 
 
-@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-def test_a_model_trains_and_scores_as_in_keras(train, case):
-    reference, train_loss, scores = fitted(case)
+@pytest.mark.parametrize("name", thinned(CASES, 4))
+def test_a_model_trains_and_scores_as_in_keras(train, name):
+    reference, train_loss, scores = fitted(case := CASES[name])
     for shortcuts in [False, True][: 1 + case.has_shortcut]:
         model = case.build()
         run = train(

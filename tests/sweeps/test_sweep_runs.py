@@ -87,6 +87,8 @@ def test_a_target_gives_the_rounds_that_it_took(sweep):
     assert found.summary["reached"].tolist() == [0, 1]
     assert found.summary["rounds_to_target_mean"][1] == needed
     assert "reached by 0 of 1" in (found.path / "summary.md").read_text("utf-8")
+    found = sweep('[sweep]\nstop_at = ["none", "test_accuracy=0.1"]', rounds=1, name="some")
+    assert found.summary["reached"].isna().tolist() == [True, False]
 
 
 def test_only_what_is_new_or_changed_runs_again(sweep, tmp_path, capsys):

@@ -70,10 +70,10 @@ def never():
     time.sleep(1e6)
 
 
-def not_on_rank_2(input_shape, outputs):
+def not_on_rank_1(input_shape, outputs):
     import keras
     from mpi4py import MPI
 
-    if MPI.COMM_WORLD.rank == 2:
+    if MPI.COMM_WORLD.rank == 1:
         raise FileNotFoundError("no such file on this host")
     return keras.Sequential([keras.layers.Flatten(), keras.layers.Dense(10)])

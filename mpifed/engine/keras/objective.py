@@ -65,6 +65,8 @@ class Objective:
                 leaves(problem.heads), leaves(y), self._places, strict=True
             )
         ]
+        if as_in_fit:
+            problem.check_units(self.outputs[0].units)
         trimmed = (o.trimmed(values[p]) for o, p in zip(self.outputs, self._places, strict=True))
         self.has_masked_output = any(get_keras_mask(own) is not None for own in trimmed)
         if model.loss is None and not (as_in_fit and model.compiled and self._adds_losses()):

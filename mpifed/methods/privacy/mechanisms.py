@@ -34,7 +34,8 @@ def clipped(update: np.ndarray, norm: float, limit: float) -> np.ndarray:
 class FixedClipping:
     """DP-FedAvg (McMahan et al. 2018): clip to `clip`, and add `noise` times that to the sum.
 
-    Or give `epsilon`, and the noise is the least that keeps to it for `horizon` rounds.
+    Or give `epsilon`, and the noise is the least that keeps to it for `horizon` rounds. From
+    100,000 clients on, the default `delta` is the first power of ten below 1/N.
     """
 
     clip: Positive = 1.0

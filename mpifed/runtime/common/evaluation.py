@@ -163,6 +163,7 @@ class Evaluation:
         return y[counts], predicted[counts]
 
 
+@np.errstate(invalid="ignore")  # a ruined model's losses are infinite
 def spread_over_clients(scores: Sequence[ClientScore]) -> dict[str, float]:
     """The mean, the mean of the worst tenth, and the deviation, with every client counting once."""
     columns: dict[str, float] = {}

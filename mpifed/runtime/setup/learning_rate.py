@@ -12,6 +12,7 @@ from mpifed.methods.privacy import is_simulated
 _ADAPTIVE_LR = 0.001  # Keras' default for each optimiser but SGD
 _DENSE_MODELS = ("linear", "softmax", "mlp", "census-mlp")
 _MOST_VALUES = 1 << 23  # of the rows that are looked at
+_MOST_SHARDS = 20
 _POWER_STEPS = 20
 # The most that the rate times the curvature may be. A squared error diverges at 1. Cross-entropy
 # has bounded gradients, and bears far more.
@@ -28,11 +29,13 @@ def default_lr(settings: Settings, model: Spec, data: Federation) -> float:
     regresses = head.task == "regression"
     if not (is_dense and is_sgd) or (data.has_pixels() and not regresses):
         return USUAL_LR
-    if (x := _inputs(settings, data)) is None:
+    if not (found := _inputs(settings, data)):
         return USUAL_LR
+    x, clients = found
     batch = settings.batch_size or len(x)
     most = _MOST_IN_REGRESSION if regresses else _MOST_FOR_CLASSES
-    stable = most / curvature(x, batch)
+    shards = [x, *_steepest_shards(x, clients, settings)]
+    stable = most / max(curvature(rows, batch) for rows in shards)
     return min(USUAL_LR, float(decimal.Context(2, decimal.ROUND_DOWN).create_decimal(stable)))
 
 
@@ -50,15 +53,32 @@ def curvature(x: np.ndarray, batch: int) -> float:
     return value + float(np.average(squares, weights=squares)) / batch
 
 
-def _inputs(settings: Settings, data: Federation) -> np.ndarray | None:
-    """Rows as the model gets them, with a 1 for the bias. A private run reads public ones only."""
+def _steepest_shards(x: np.ndarray, clients: np.ndarray, settings: Settings) -> list[np.ndarray]:
+    """A client steps on its own rows alone. Those with the longest rows bend the loss most."""
+    names, places, counts = np.unique(clients, return_inverse=True, return_counts=True)
+    lengths = np.bincount(places, np.einsum("ij,ij->i", x, x)) / counts
+    # A lone step is averaged with the others before it can do harm.
+    takes_steps = settings.local_steps or (settings.epochs or 1) > 1
+    counted = (names >= 0) & (counts > (1 if takes_steps else settings.batch_size or len(x)))
+    steepest = [k for k in np.argsort(-lengths, kind="stable") if counted[k]][:_MOST_SHARDS]
+    return [x[places == k] for k in steepest]
+
+
+def _inputs(settings: Settings, data: Federation) -> tuple[np.ndarray, np.ndarray] | None:
+    """Rows as the model gets them, with a 1 for the bias, and the client of each or -1.
+
+    A private run reads public rows only.
+    """
     if data.has_public_test:
         split, rows = "test", np.arange(len(data.store.test))
+        known = data.test_clients()
+        clients = np.full(len(rows), -1) if known is None else known
     elif settings.privacy and not is_simulated(settings.privacy):
         return None
     else:
-        split, rows = "train", np.sort(data.split.rows)
+        split, order = "train", np.argsort(data.split.rows, kind="stable")
+        rows, clients = data.split.rows[order], np.repeat(range(len(data.sizes)), data.sizes)[order]
     stride = -(-len(rows) * data.problem.sample.x[0].size // _MOST_VALUES)
     x = data.batch(split, rows[::stride]).x
     x = np.column_stack([x.reshape(len(x), -1), np.ones(len(x))])
-    return x if np.isfinite(x).all() else None
+    return (x, clients[::stride]) if np.isfinite(x).all() else None

@@ -29,7 +29,7 @@ def defaults_of_own_parts(
 ) -> dict[str, Any]:
     """The optimiser's rate, and the scaling of pixels or of a target if the usual does not suit.
 
-    The first worker finds them out, since rank 0 loads no Keras.
+    Rank 0 loads no Keras, so the workers find out: all of them, so that an error names its ranks.
     """
     has_own_model = bool(requested.model and not requested.model.is_built_in)
     is_scaled = bool(data.store.description.encoder) or _chooses_pixels(requested, data)
@@ -40,11 +40,11 @@ def defaults_of_own_parts(
 
     def probe() -> dict[str, Any]:
         with heartbeat.slow(), refusing_tensorflow(requested.backend):
-            backends.start(requested.backend, device_of(first, requested))
+            backends.start(requested.backend, device_of(places[world.rank], requested))
             rate = {"lr": own_rate(requested.optimizer)} if needs_rate else {}
             return rate | (_scaling(requested, data) if has_own_model and is_scaled else {})
 
-    own = world.together(probe if world.rank == first.rank else lambda: None)
+    own = world.together(probe if places[world.rank].threads else lambda: None)
     return parse_values(world.all_gather(own)[first.rank] or {})
 
 

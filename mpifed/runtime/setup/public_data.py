@@ -28,7 +28,15 @@ def check_public_data(settings: Settings, data: Federation) -> None:
             "simulation, which needs none."
         )
     is_named = dataset.is_built_in and not formats.is_path(dataset)
-    if data.has_public_test and not is_named and (reason := _private_trait(settings, store)):
+    if is_named or store.description.kind == "text":  # a text's vocabulary comes with its format
+        return
+    if not data.has_public_test:
+        raise InputError(
+            "--privacy cannot vouch for the classes and the scaling that mpifed finds in the data, "
+            "unless public rows show them too. Give such rows as a test split, as x_test and "
+            "y_test or in test/. With secure_rng=false, the run is a simulation, which needs none."
+        )
+    if reason := _private_trait(settings, store):
         raise InputError(f"--privacy takes the model's form from the public test split, {reason}.")
 
 
@@ -42,8 +50,6 @@ def _how_to_go_public(settings: Settings) -> str:
 
 def _private_trait(settings: Settings, store: Store) -> str | None:
     described, test = store.description, store.test
-    if described.kind == "text":  # its vocabulary comes with its format
-        return None
     for index, (y, head) in enumerate(zip(leaves(test.y), leaves(test.heads), strict=True)):
         if head.task == "regression":
             looks_like_classes = (

@@ -90,7 +90,7 @@ def _runs(row: Mapping[str, Any]) -> str:
 def _figure(row: Mapping[str, Any], score: str) -> str:
     mean, deviation = row[f"{score}_mean"], row[f"{score}_std"]
     if score == "rounds_to_target" and row["runs"] and row["reached"] < row["cells"]:
-        return f"reached by {row['reached']} of {row['cells']}"
+        return f"reached by {row['reached']:.0f} of {row['cells']}"
     if math.isnan(mean):
         return "–"
     size = math.floor(math.log10(abs(mean))) if 0 < abs(mean) < math.inf else 0
