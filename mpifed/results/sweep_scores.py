@@ -57,7 +57,8 @@ def over_seeds(cells: "pd.DataFrame", index: Mapping[str, Any]) -> "pd.DataFrame
     for places in groups.values():
         own = cells.iloc[places]
         done = own.loc[own["status"] == "finished", scores].astype(float)
-        row = {"cells": len(places), "runs": len(done), "complete": len(done) == len(places)}
+        row: dict[str, Any] = {"cells": len(places), "runs": len(done)}
+        row["complete"] = len(done) == len(places)
         row |= {"failed": (own["status"] == "failed").sum(), "ruined": own["ruined"].sum()}
         row |= {mark: own[mark].any() for mark in MARKS if mark in own}
         with np.errstate(invalid="ignore", over="ignore"):  # a ruined run's loss may be infinite
