@@ -85,7 +85,7 @@ def main() -> None:
         cases = {name: cases.get(name) or (growth_flags(name, args), 3) for name in order}
     for model in models:
         rounds = str(args.worker_rounds or WORKER_ROUNDS[model])
-        flags = [*WORKLOADS[model].split(), "--rounds", rounds]
+        flags = [*WORKLOADS[model].partition("--rounds")[0].split(), "--rounds", rounds]
         cases |= {f"{model} on {workers}": (flags, workers + 1) for workers in (1, 2)}
 
     runs: dict[str, list[Result]] = {name: [] for name in cases}

@@ -10,7 +10,9 @@ import mpifed
 from mpifed.engine import backends
 from mpifed.engine.config import Device
 
-backends.set_environment(BACKEND)  # collecting the doctests imports Keras
+if not ON_GPU:
+    os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+backends.start(BACKEND, Device(threads=2))  # as a worker does, before any test's file imports Keras
 
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
@@ -25,21 +27,17 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session", autouse=True)
 def own_caches(tmp_path_factory):
-    """No test reads or fills the user's caches, or takes a GPU unasked."""
+    """No test reads or fills the user's caches."""
     home = tmp_path_factory.mktemp("caches")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MPIFED_CACHE", str(home / "mpifed"))
         patch.setenv("KERAS_HOME", str(home / "keras"))
         patch.setenv("MPIFED_OFFLINE", "1")
-        if not ON_GPU:
-            patch.setenv("CUDA_VISIBLE_DEVICES", "-1")
         yield
 
 
-@pytest.fixture(scope="session", autouse=True)
-def keras(own_caches):
-    """Keras, started as a worker starts it. Its threads are set once, so before any test runs."""
-    backends.start(BACKEND, Device(threads=2))
+@pytest.fixture(scope="session")
+def keras():
     import keras
 
     return keras

@@ -201,5 +201,5 @@ def test_each_real_data_set_is_recognised(full_data, path, label, examples, clie
 @pytest.mark.parametrize("path", ["leaf-shakespeare", "tff-shakespeare"])
 def test_real_text_trains(train, full_data, path):
     small = {"model": "char-lstm:units=8", "clients_per_round": 2, "local_steps": 8}
-    run = train(dataset=full_data / path, **small, optimizer="adam")
+    run = train(dataset=full_data / path, **small, optimizer="adam", lr=0.05)
     assert run.rounds.test_loss[0] < np.log(80) - 0.5
