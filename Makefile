@@ -2,6 +2,7 @@ PYTHON ?= $(if $(shell command -v python3.11),python3.11,python3)
 VENV ?= .venv
 RANKS ?= 8
 PEERS ?= ../shared/peers
+TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 MPIRUN ?= $(BIN)/mpirun
 CUDA := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo ,cuda)
@@ -14,8 +15,11 @@ run: $(VENV)/.base  ## train on 8 ranks and draw the run; ARGS="--model cnn" add
 	$(BIN)/python -m mpifed.plot "$$run"
 
 test: $(VENV)/.dev  ## run the tests; ARGS goes to pytest
-	KERAS_BACKEND=tensorflow $(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
-	KERAS_BACKEND=jax $(BIN)/python -m pytest -n 2 --dist loadfile -m backends $(ARGS) || [ $$? = 5 ]
+	KERAS_BACKEND=tensorflow $(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS) || [ $$? = 5 ]
+	for backend in jax torch; do \
+		KERAS_BACKEND=$$backend $(BIN)/python -m pytest -n 2 --dist loadfile -m backends \
+			--ignore=mpifed $(ARGS) || [ $$? = 5 ] || exit 1; \
+	done
 
 test-all: export MPIFED_TEST_ALL = 1
 test-all: test  ## the same, with every method and Keras model on every back end
@@ -63,6 +67,6 @@ $(VENV)/.base: setup.cfg | $(BIN)/python
 	touch $@
 
 $(VENV)/.dev: setup.cfg | $(BIN)/python
-	$(BIN)/python -m pip install --compile -e '.[mpich,jax,dev$(CUDA)]'
+	$(BIN)/python -m pip install --compile $(TORCH) -e '.[mpich,jax,hf,dev$(CUDA)]'
 	$(BIN)/python -m compileall -q mpifed
 	touch $@ $(VENV)/.base

@@ -5,6 +5,7 @@ Without that folder, mpifed is timed alone.
 """
 
 import argparse
+import itertools
 import json
 import sys
 from pathlib import Path
@@ -41,9 +42,14 @@ ROUND = "seconds_per_round"
 Runs = dict[str, list[Result]]  # by tool
 
 
-def time_mpifed(workload: str, data_flags: list[str]) -> Result:
-    data_flags = data_flags or ["--clients", str(SAMPLE_CLIENTS[workload])]
-    return time_training([*WORKLOADS[workload].split(), "--eval-every", "0", *data_flags])
+def time_mpifed(workload: str, data_flags: list[str], args: argparse.Namespace) -> Result:
+    words = WORKLOADS[workload].split()
+    flags = dict(zip(words[::2], words[1::2], strict=True)) | {"--eval-every": "0"}
+    if not data_flags:
+        flags["--clients"] = str(SAMPLE_CLIENTS[workload])
+    if args.torch:
+        flags["--model"] = f"{args.peers_dir / 'torch_models.py'}:Net:model={flags['--model']}"
+    return time_training([*itertools.chain(*flags.items()), *data_flags, *args.flags.split()])
 
 
 def time_peer(folder: Path, peer: str, workload: str, data: Path) -> Result:
@@ -59,7 +65,7 @@ def measure(
     for repeat in range(1, args.repeats + 1):  # interleaved, so that a slow spell hits every tool
         for tool in ("mpifed", *peers):
             if tool == "mpifed":
-                result = time_mpifed(workload, data_flags)
+                result = time_mpifed(workload, data_flags, args)
             else:
                 result = time_peer(args.peers_dir, tool, workload, args.data_dir)
             runs.setdefault(tool, []).append(result)
@@ -159,11 +165,15 @@ def main() -> None:
     add("--peers-dir", type=Path)
     add("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    add("--torch", action="store_true", help="mpifed trains the peers' own PyTorch modules")
+    add("--flags", default="", help="more flags for mpifed, as in --flags=--no-shortcuts")
     add("--slow-once", action="store_true", help=f"run once a peer {SLOW}× behind the fastest")
     add("--plot", type=Path, metavar="FILE.png", help="draw the seconds a round")
     add("--json", type=Path, metavar="FILE", help="keep every run's figures")
     add("--from-json", type=Path, metavar="FILE", help="run nothing; show what --json kept")
     args = parser.parse_args()
+    if args.torch and not args.peers_dir:
+        parser.error("--torch takes its modules from --peers-dir")
     for path in (args.plot, args.json):
         if path and not path.parent.is_dir():
             parser.error(f"there is no folder {path.parent}")

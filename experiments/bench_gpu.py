@@ -33,12 +33,17 @@ from mpifed.core.settings import Settings
 
 HERE = Path(__file__).resolve().parent
 WORKLOADS = ("mlp", "many", "cnn", "cifar", "resnet")
-TOOLS = {"mpifed": "mpifed", "fedjax": "FedJAX", "pfl": "pfl", "pfl-shared": "pfl, shared GPU"}
+OURS = {"mpifed": "mpifed", "mpifed-torch": "mpifed on PyTorch"}
+TOOLS = {**OURS, "fedjax": "FedJAX", "pfl": "pfl", "pfl-shared": "pfl, shared GPU"}
 PEER_FILES = ("gpu_workloads.py", "keras_nets.py", "torch_nets.py", "fedjax_gpu.py", "pfl_gpu.py")
 # A peer's modules, and the packages that provide them.
 NEEDS = {
     "fedjax": (["fedjax", "jax", "keras"], "fedjax==0.0.17 keras 'jax[cuda13]'"),
     "pfl": (["pfl", "torch"], "'pfl[pytorch]==0.6.0'"),
+}
+GOALS = {
+    "mpifed": {"mlp": 3, "many": 5, "cnn": 3, "cifar": 5, "resnet": 1.5},
+    "mpifed-torch": {"cifar": 3},  # over pfl, whose modules it trains
 }
 FIGURES = ("ms_per_round", "first_round_s", "accuracy")
 
@@ -63,10 +68,11 @@ def check_installed(peer: str, python: str) -> None:
 
 def command_of(tool: str, args: argparse.Namespace) -> list[str]:
     """The command that runs every chosen workload with one tool."""
-    family = tool.removesuffix("-shared")
-    if tool == "mpifed":
+    family = tool.partition("-")[0]
+    if tool in OURS:
         python = python_on(args.ranks) if args.ranks > 1 else [sys.executable]
-        backend = [] if args.backend == "default" else ["--backend", args.backend]
+        chosen = "torch" if tool == "mpifed-torch" else args.backend
+        backend = [] if chosen == "default" else ["--backend", chosen]
         driver, flags = HERE / "bench_gpu_mpifed.py", ["--", *backend, *shlex.split(args.flags)]
     else:
         python = [getattr(args, f"{family}_python")]
@@ -143,14 +149,18 @@ def print_tables(record: dict[str, Any], workloads: list[str], tools: list[str])
             figures = f"{ms:.2f}", f"{first:.1f}", f"{accuracy:.3f}"
             print_row(workload, TOOLS[tool], runs[0]["device"], runs[0].get("lanes", ""), *figures)
             times[tool] = ms
-        ours = times.pop("mpifed", None)
-        if ours and times:
-            best = min(times, key=times.__getitem__)
-            absent = "; ".join(TOOLS[tool] for tool in TOOLS if tool not in ("mpifed", *times))
-            leads.append((workload, TOOLS[best], absent, f"{times[best] / ours:.2f}×"))
+        for ours in (tool for tool in OURS if tool in times):
+            peers = [t for t in TOOLS if t not in OURS and (ours == "mpifed" or "pfl" in t)]
+            if timed := [peer for peer in peers if peer in times]:
+                best = min(timed, key=times.__getitem__)
+                absent = "; ".join(TOOLS[peer] for peer in peers if peer not in times)
+                lead, goal = times[best] / times[ours], GOALS[ours].get(workload)
+                cells = TOOLS[best], absent, f"{lead:.2f}×", f"{goal}×" if goal else ""
+                leads.append((workload, TOOLS[ours], *cells))
     if leads:
         print()
-        print_head("workload", "fastest peer", "not timed", "its time over mpifed's", words=3)
+        titles = "fastest peer", "not timed", "its time over mpifed's", "goal"
+        print_head("workload", "tool", *titles, words=4)
         for row in leads:
             print_row(*row)
     if record["tiny"]:

@@ -37,12 +37,13 @@ def _schedule(workload: str) -> list[list[int]]:
     return gpu_workloads.cohorts(gpu_workloads.WORKLOADS[workload])
 
 
-def flags_of(workload: str) -> list[str]:
+def flags_of(workload: str, given: list[str]) -> list[str]:
     work = gpu_workloads.WORKLOADS[workload]
+    nets = "torch_nets.py" if "torch" in given else "keras_nets.py"
     settings = {
         "dataset": f"{__file__}:examples:workload={workload}",
         "sampler": f"{__file__}:cohort:workload={workload}",
-        "model": f"{Path(gpu_workloads.__file__).with_name('keras_nets.py')}:{work.model}",
+        "model": f"{Path(gpu_workloads.__file__).with_name(nets)}:{work.model}",
         "partition": "in-order",
         "clients": work.clients,
         "clients-per-round": work.cohort,
@@ -55,7 +56,10 @@ def flags_of(workload: str) -> list[str]:
             os.environ["MPIFED_CACHE"], "results"
         ),  # temporary, and the same on all ranks
     }
-    return [f"--{key}={value}" for key, value in settings.items()]
+    if "torch" in given:
+        settings |= {"channels": "last", "lanes": work.cohort}
+    named = {word.partition("=")[0] for word in given}  # a flag may be given only once
+    return [*(f"--{k}={value}" for k, value in settings.items() if f"--{k}" not in named), *given]
 
 
 def result_of(run: mpifed.Run) -> dict[str, Any]:
@@ -77,7 +81,7 @@ def main() -> None:
     os.environ["BENCH_GPU_DATA"], *workloads = sys.argv[1:split]
     for workload in workloads:
         with redirect_stdout(io.StringIO()) as printed:
-            status = command_line(["train", *flags_of(workload), *sys.argv[split + 1 :]])
+            status = command_line(["train", *flags_of(workload, sys.argv[split + 1 :])])
         if status:
             sys.exit(status)
         if lines := printed.getvalue().splitlines():  # only rank 0 prints the results folder

@@ -4,32 +4,34 @@ import dataclasses
 import json
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from mpifed.core.errors import InputError, one_line
+from mpifed.core.errors import InputError
+from mpifed.core.layout import Weights
+from mpifed.core.pretrained import check_base
 from mpifed.core.protocols import Batch, Head, Problem
 from mpifed.core.scores import VALIDATION
 from mpifed.core.settings import overlay, parse_values
 from mpifed.core.specs import Spec
 from mpifed.core.trees import Tree, from_json, map_tree, row_count, take
 from mpifed.engine import backends
+from mpifed.engine.stored import StoredModel, open_stored
 from mpifed.methods.algorithms import Algorithm as Algorithm
-from mpifed.results import checkpoints, provenance
+from mpifed.results import checkpoints, provenance, weight_files
 from mpifed.results import folder as names
 from mpifed.results.reader import StoredRun
 from mpifed.results.stored_config import read_settings
 from mpifed.results.sweep import StoredSweep
 
-if TYPE_CHECKING:
-    import keras
-
-_PREDICT_ROWS = 256
+_PREDICT_ROWS, _PREDICT_TEXTS = 256, 8
 
 
 class Run(StoredRun):
     """A results folder."""
+
+    _given_model: Spec | None = None  # as the caller of `run` named it, who trusts its code
 
     def model(
         self,
@@ -37,83 +39,78 @@ class Run(StoredRun):
         trust_code: bool = False,
         custom_objects: dict[str, Any] | None = None,
         last: bool = False,
-    ) -> "keras.Model":
-        """The Keras model of the round that --keep-best chose by validation, else of the `last`.
+        module: Any = None,
+    ) -> Any:
+        """The model of the round that --keep-best chose by validation, else of the `last`.
 
-        A model with layers of your own needs their classes: pass them in `custom_objects`, or set
-        `trust_code` to run the copy of your model's file that the folder keeps.
+        A model of your own classes needs their code: set `trust_code` to run the copy of your file
+        that the folder keeps. Or pass Keras its `custom_objects`, or PyTorch a like `module`.
         """
-        self._need_keras_model()
-        backends.start_to_predict(self.settings["backend"])
-        from mpifed.engine.keras import models
-
-        saved, is_code = self.path / names.MODEL, bool(Spec.parse(self.settings["model"]).file)
-        if saved.exists() and not (trust_code and is_code):
-            try:
-                model = models.load_model(saved, custom_objects, trust_code)
-            except (TypeError, ValueError) as error:
-                raise InputError(
-                    f"cannot load {saved}. For layers of your own, pass trust_code=True or "
-                    f"custom_objects. ({one_line(error)})"
-                ) from error
-        else:
-            problem = self._problem()
-            model = models.build_model(self._spec("model", trust_code), problem)
-            if not model.built:
-                model(problem.sample.x)
-        models.set_weights(model, self.weights() if last else self._chosen_weights())
+        engine, info = stored_model(self), self.info
+        saved = self.path / names.MODEL_FILES[info["saved_as"]].last
+        is_rebuilt = not saved.exists() or (
+            trust_code and Spec.parse(info["settings"]["model"]).file
+        )
+        model = None if is_rebuilt else engine.load(saved, custom_objects, trust_code)
+        if model is None:
+            model = engine.build(self._model_spec(module, trust_code))
+        engine.set_weights(model, self._chosen_weights(last))
         return model
 
     def predict(
-        self,
-        rows: Any,
-        *,
-        model: "keras.Model | None" = None,
-        trust_code: bool = False,
-        last: bool = False,
+        self, rows: Any, *, model: Any = None, trust_code: bool = False, last: bool = False
     ) -> np.ndarray:
         """Predict for new data, prepared as the run's own was.
 
-        `rows` is a DataFrame or a file after a run on a table, else arrays like the stored ones.
-        Gives the probability of class 1 for two classes, a row of probabilities for more, or the
-        regressed values in the target's units. `model` takes the place of the run's own.
+        `rows` is a DataFrame or a file after a run on a table, a list of texts after one on text,
+        else arrays like the stored ones. Gives the probability of class 1 for two classes, a row
+        of probabilities for more, or the regressed values in the target's units. `model` takes
+        the place of the run's own.
         """
-        self._need_keras_model()
-        from mpifed.data import new_inputs, transforms
+        _need_model(self)
+        from mpifed.data import new_inputs, texts, transforms
 
-        spec, x = self._spec("preprocess", trust_code), self._encoded(rows)
-        if described := self.info["data"]["inputs"]:
+        spec, data = self._spec("preprocess", trust_code), self.info["data"]
+        x, step = self._encoded(rows), _PREDICT_ROWS
+        if tokenizer := data.get("tokenizer"):
+            base = Spec.parse(self.settings["model"])
+            x, step = texts.new_rows(x, tokenizer, base), _PREDICT_TEXTS
+        elif described := data["inputs"]:
             x = new_inputs.conform(x, described, spec.name if spec.is_built_in else "")
-        backends.start_to_predict(self.settings["backend"])  # slow, so only after the checks
-        from mpifed.engine.keras.objective import Objective
-
         x, preprocess = map_tree(np.asarray, x), transforms.PREPROCESSORS.make(spec)
-        objective = Objective(
-            model or self.model(trust_code=trust_code, last=last), self._problem()
-        )
-        parts = (
-            take(x, slice(i, i + _PREDICT_ROWS)) for i in range(0, row_count(x), _PREDICT_ROWS)
-        )
-        predicted = [objective.predict(transforms.for_model(preprocess(part))) for part in parts]
-        mean, deviation = self.info["data"]["target_scale"] or (0, 1)
+        if model is None:  # slow, so only after the checks
+            model = self.model(trust_code=trust_code, last=last)
+        predictor = stored_model(self).predictor(model)
+        parts = (take(x, slice(i, i + step)) for i in range(0, row_count(x), step))
+        predicted = [predictor.predict(transforms.for_model(preprocess(part))) for part in parts]
+        mean, deviation = data["target_scale"] or (0, 1)
         return np.concatenate(predicted or [np.ones(0)]) * deviation + mean
 
-    def _chosen_weights(self) -> list[np.ndarray]:
-        """Those of the round whose scores stand for the run."""
-        if not (self.settings.get("keep_best") or "").startswith(VALIDATION):
-            return self.weights()
+    def _chosen_weights(self, last: bool) -> Weights:
+        """Those of the round whose scores stand for the run, or of the `last`."""
+        if last or not (self.settings.get("keep_best") or "").startswith(VALIDATION):
+            return weight_files.read_weights(self.path / names.CHECKPOINT)[0]
         stored = checkpoints.read(self.path)[0]
         flat = stored.part("run").get("best", stored.weights.flat)
-        return dataclasses.replace(stored.weights, flat=flat).arrays()
+        return dataclasses.replace(stored.weights, flat=flat)
 
-    def _need_keras_model(self) -> None:
-        if (kind := self.info["kind"]) in ("value", "vertical"):
-            instead = "values" if kind == "value" else "coefficients"
-            raise InputError(f"`mpifed {kind}` leaves no Keras model; see this run's `{instead}`.")
+    def _model_spec(self, module: Any, trust_code: bool) -> Spec:
+        given = self._given_model if module is None else Spec.parse(module)
+        if given and given.is_object:
+            return given
+        spec = self._spec("model", trust_code or given is not None)
+        if spec.is_object and self.info["saved_as"] != "keras":
+            raise InputError(
+                f"the model was a Python object, {spec}, and no code is stored. Pass one like it, "
+                "or its function, as in run.model(module=Net())."
+            )
+        check_base(spec, self.info.get("base"))
+        return spec
 
     def _encoded(self, rows: Any) -> Tree:
         path = self.path / names.ENCODER
-        if not path.exists():
+        is_texts = self.info["data"].get("tokenizer") and not hasattr(rows, "columns")
+        if not path.exists() or (is_texts and not isinstance(rows, str | os.PathLike)):
             return rows
         from mpifed.data.tables.encoder import encode
 
@@ -125,14 +122,28 @@ class Run(StoredRun):
             raise InputError(f"its {key} comes from {spec.file}; pass trust_code=True to run that.")
         return provenance.copy_of(spec, self.path, key)
 
-    def _problem(self) -> Problem:
-        data = self.info["data"]
-        heads = map_tree(lambda fields: Head(*fields), from_json(data["heads"]))
-        x, y = (
-            map_tree(lambda form: np.ones((2, *form[1:]), form[0]), from_json(data[part]))
-            for part in "xy"
-        )
-        return Problem(data["name"], heads, Batch(x, y))
+
+def stored_model(run: Run) -> StoredModel:
+    """The engine's side of a run's model. It starts the framework."""
+    _need_model(run)
+    info = run.info
+    data = info["data"]
+    heads = map_tree(lambda fields: Head(*fields), from_json(data["heads"]))
+    x, y = (
+        map_tree(lambda form: np.ones((2, *form[1:]), form[0]), from_json(data[part]))
+        for part in "xy"
+    )
+    return open_stored(
+        info["saved_as"],
+        info["settings"],
+        Problem(data["name"], heads, Batch(x, y), masks=data.get("masks", ())),
+    )
+
+
+def _need_model(run: Run) -> None:
+    if (kind := run.info["kind"]) in ("value", "vertical"):
+        instead = "values" if kind == "value" else "coefficients"
+        raise InputError(f"`mpifed {kind}` leaves no model; see this run's `{instead}`.")
 
 
 class Sweep(StoredSweep):
@@ -146,7 +157,7 @@ def run(config: str | os.PathLike[str] | None = None, **settings: Any) -> Run:
     """Train, and return the results. Under `mpirun`, every rank makes this call.
 
     The keywords are the flags of `mpifed train`, with underscores; they win over the TOML file
-    `config`. Where a flag takes a spec, the object itself will do, such as a Keras model.
+    `config`. Where a flag takes a spec, the object itself will do, such as a model.
     """
     from mpifed.cluster.world import World
     from mpifed.runtime.run import federate
@@ -155,7 +166,10 @@ def run(config: str | os.PathLike[str] | None = None, **settings: Any) -> Run:
     given = world.together(
         lambda: overlay(read_settings(config) if config else {}, parse_values(settings))
     )
-    return Run(federate(world, given))
+    with backends.leaving_keras_free():
+        result = Run(federate(world, given))
+    result._given_model = given.get("model")
+    return result
 
 
 def load_run(path: str | os.PathLike[str]) -> Run:

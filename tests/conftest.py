@@ -13,6 +13,7 @@ from mpifed.engine.config import Device
 if not ON_GPU:
     os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
 backends.start(BACKEND, Device(threads=2))  # as a worker does, before any test's file imports Keras
+collect_ignore_glob = [] if BACKEND == "torch" else ["pytorch/*"]
 
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
@@ -33,6 +34,7 @@ def own_caches(tmp_path_factory):
         patch.setenv("MPIFED_CACHE", str(home / "mpifed"))
         patch.setenv("KERAS_HOME", str(home / "keras"))
         patch.setenv("MPIFED_OFFLINE", "1")
+        patch.setenv("HF_HOME", str(home / "huggingface"))
         yield
 
 

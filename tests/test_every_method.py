@@ -4,7 +4,7 @@ import json
 from itertools import zip_longest
 
 import pytest
-from support import LANES, USER_CODE, own, python, thinned
+from support import BACKEND, LANES, USER_CODE, own, python, thinned
 
 import mpifed
 from mpifed.methods.aggregators import AGGREGATORS
@@ -14,8 +14,9 @@ from mpifed.methods.compression import CODECS
 from mpifed.methods.privacy import MECHANISMS
 from mpifed.methods.samplers import SAMPLERS
 
+IS_MODULE = BACKEND == "torch"
 COMMON = {
-    "model": own("dropout"),
+    "model": own("noisy:norm=false", "modules.py") if IS_MODULE else own("dropout"),
     "partition": own("sized:sizes=[12,40,25,9,31,18]", "parts.py"),
     "lr_schedule": own("signal_self:name=SIGUSR1,at=4", "parts.py"),
     "clients_per_round": 4,
@@ -39,7 +40,7 @@ CASES = [
     {"optimizer": "sgd:momentum=0.9", "keep_optimizer": True},
 ]
 # The others take the dense shortcut, which spares them seconds of tracing.
-WITH_STATISTICS = {"model": own("tiny_noisy")}
+WITH_STATISTICS = {"model": own("noisy", "modules.py") if IS_MODULE else own("tiny_noisy")}
 for case in CASES:
     if case.get("algorithm", "").startswith(("fedbn", "fedbuff", "scaffold")):
         case |= WITH_STATISTICS
@@ -67,7 +68,11 @@ CONTESTS[1] |= WITH_STATISTICS
 
 
 UPLINKS = [
-    {"model": "mlp:hidden=[5]", "compress": codec, "privacy": privacy}
+    {
+        "model": own("mlp", "modules.py") if IS_MODULE else "mlp:hidden=[5]",
+        "compress": codec,
+        "privacy": privacy,
+    }
     for codec, privacy in zip_longest(
         reversed(CODECS.entries),
         (f"{name}:noise=0.2,secure_rng=false" for name in MECHANISMS.entries),
@@ -81,7 +86,7 @@ LISTS = {"algorithms": CASES, "attacks and rules": CONTESTS, "uplinks": UPLINKS}
 @pytest.mark.backends
 @pytest.mark.parametrize("listed", LISTS.values(), ids=LISTS)
 def test_one_hash_on_one_and_three_ranks_and_across_a_stop(train, tmp_path, listed):
-    cases = [COMMON | case for case in thinned(listed, 4)]
+    cases = [COMMON | case for case in thinned(listed, 1 if IS_MODULE else 4)]
     (tmp_path / "cases.json").write_text(json.dumps(cases))
     script = [USER_CODE / "every_method.py", tmp_path / "cases.json"]
     done = python(*script, ranks=3, env={"SIGNAL_SELF": "1"}, timeout=600)

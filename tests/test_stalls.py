@@ -1,7 +1,7 @@
 """A rank that has work and makes no progress ends the job. One that is slow, or waits, does not."""
 
 import pytest
-from support import own, python, train_command
+from support import own, python, thinned, train_command
 
 import mpifed
 
@@ -16,7 +16,13 @@ def stalling(where):
 @pytest.mark.backends
 @pytest.mark.parametrize(
     ("where", "ranks", "named"),
-    [("client", 3, "in round 2, on client 1, at line"), ("server", None, "in round 2, at line")],
+    thinned(
+        [
+            ("client", 3, "in round 2, on client 1, at line"),
+            ("server", None, "in round 2, at line"),
+        ],
+        2,
+    ),
 )
 def test_the_job_ends_with_the_rank_round_client_and_stack(tmp_path, where, ranks, named):
     flags = *SMALL, "--algorithm", stalling(where), "--timeout", 6

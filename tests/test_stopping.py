@@ -18,9 +18,8 @@ from mpifed.results.folder import write_manifest
 from mpifed.runtime.setup.resume import find_own_run
 
 JOB = {
-    "model": own("small"),
+    "model": own("noisy", "modules.py"),  # PyTorch starts in a third of TensorFlow's time
     "partition": own("sized:sizes=[40,60,25]", "parts.py"),
-    "optimizer": "adam",
     "lr": 0.01,
     "rounds": 40,
     "threads": 1,

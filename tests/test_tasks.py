@@ -91,7 +91,7 @@ def test_class_weights_and_a_single_unit_train_as_in_keras(train, keras, activat
     model.compile(keras.optimizers.SGD(0.05), keras.losses.BinaryCrossentropy(not activation))
     model.train_on_batch(x, y, class_weight={0: 30 / 48, 1: 30 / 12})
     assert_close(run.weights(), model.get_weights())
-    guesses = np.asarray(model(x))[:, 0] > (0.5 if activation else 0)
+    guesses = keras.ops.convert_to_numpy(model(x))[:, 0] > (0.5 if activation else 0)
     assert run.rounds.test_accuracy[0] == pytest.approx((guesses == y).mean())
 
 
@@ -128,7 +128,7 @@ def test_padding_counts_in_neither_loss_nor_accuracy(train, keras, monkeypatch, 
     run = train(
         dataset=((x, y), (x, y)), model=model, lr=0, clients=1, batch_size=5, metrics="recall"
     )
-    odds = np.exp(np.asarray(model(x)))[y > 0]
+    odds = np.exp(keras.ops.convert_to_numpy(model(x)))[y > 0]
     loss = -np.log(odds[np.arange(len(odds)), y[y > 0]] / odds.sum(1)).mean()
     row = run.rounds.iloc[0]
     assert [row.train_loss, row.test_loss] == pytest.approx([loss, loss], 1e-5)

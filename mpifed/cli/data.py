@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 _CLIENTS_SHOWN = 20
 _LABELS_SHOWN = 12
 _OF_THE_SPLIT = (
-    "dataset data_dir clients partition client_sizes data_seed task uint8_pixels tables seed"
+    "dataset data_dir clients partition client_sizes data_seed task uint8_pixels max_tokens tables "
+    "seed model"
 ).split()
 
 
@@ -31,9 +32,11 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def fetch(arguments: Sequence[str]) -> None:
-    """Download and prepare data sets, as on a login node, and print where they are."""
+    """Download data sets or pretrained models, as on a login node, and print where they are."""
     parser = Parser("data fetch", "NAME... [--data-dir DIR]", fetch.__doc__)
-    parser.add_argument("names", nargs="+", metavar="NAME", help="see `mpifed list dataset`")
+    parser.add_argument(
+        "names", nargs="+", metavar="NAME", help="see `mpifed list dataset`; or hf:name=NAME"
+    )
     parser.add_argument("--data-dir", metavar="DIR", help="default: $MPIFED_DATA, else your cache")
     parsed = parser.parse(arguments)
     from mpifed.core.config import absolute
@@ -41,10 +44,14 @@ def fetch(arguments: Sequence[str]) -> None:
     from mpifed.core.specs import Spec
     from mpifed.data.loading import store_dataset
     from mpifed.data.named import DATASETS
+    from mpifed.engine.catalogs import MODELS
 
     data_dir = parsed.data_dir and absolute(parsed.data_dir)
     specs = [Spec.parse(name) for name in parsed.names]
-    for spec, named in [(spec, DATASETS.make(spec)) for spec in specs]:
+    sets = [(spec, DATASETS.make(spec)) for spec in specs if not spec.is_pretrained]
+    for model in [MODELS.make(spec) for spec in specs if spec.is_pretrained]:
+        print(model.fetch())
+    for spec, named in sets:
         path = named.locate(data_dir).path
         store_dataset(Settings(dataset=spec, data_dir=data_dir))
         print(path)

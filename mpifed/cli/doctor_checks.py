@@ -118,8 +118,8 @@ def _backend(world: World, settings: Settings) -> Iterator[tuple[bool, str]]:
             return None
         placement.pin(place)
         try:
-            backends.start(backend, device := device_of(place, settings))
-            return backends.module("startup").try_device(device)
+            backends.start(backend, device := device_of(place, settings), backend != "torch")
+            return backends.module("startup", backend).try_device(device)
         except Exception as error:
             raise InputError(f"rank {place.rank} on {place.host}: {one_line(error)}") from None
 

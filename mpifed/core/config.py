@@ -78,6 +78,9 @@ def map_paths(values: Mapping[str, Any], move: Callable[[str], str]) -> dict[str
             return Specs(map(moved, value))
         if isinstance(value, Spec) and value.file:
             return dataclasses.replace(value, file=move(value.file))
+        if isinstance(value, Spec) and value.is_pretrained and "name" in value.params:
+            place = move(str(value.params["name"]))  # only a folder moves, not a name on the hub
+            return Spec("hf", value.params | {"name": place}) if os.path.isdir(place) else value
         if isinstance(value, Spec) and looks_like_path(value):
             return dataclasses.replace(value, name=move(value.name))
         return value

@@ -33,6 +33,17 @@ def replacing(path: Path, *, durable: bool = False) -> Iterator[Path]:
         raise
 
 
+@contextmanager
+def replacing_all(path: Path) -> Iterator[Path]:
+    """Like `replacing`, but a draft that is a folder may also take the place of a full one."""
+    old = draft_of(path)
+    with replacing(path) as draft:
+        yield draft
+        if path.is_dir():
+            path.rename(old)
+    remove(old)
+
+
 def draft_of(path: Path) -> Path:
     """A name that no other process uses. It ends as `path` does, since libraries go by that."""
     return path.with_name(f"{PREFIX}{uuid.uuid4().hex[:_TOKEN_LENGTH]}-{path.name}")

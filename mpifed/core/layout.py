@@ -36,7 +36,7 @@ class Tensor:
 
 @dataclass(frozen=True)
 class Layout:
-    """A model's tensors, in the order of Keras' `get_weights()`.
+    """A model's tensors, in the order of Keras' `get_weights()` or of a module's `state_dict()`.
 
     The buffer holds the trainable tensors, then the statistics: what a layer itself changes in
     training, such as BatchNorm's moving averages or a counter. Frozen tensors never change, so they

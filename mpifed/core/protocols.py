@@ -11,6 +11,8 @@ from mpifed.core.errors import InputError
 from mpifed.core.settings import Task
 from mpifed.core.trees import Tree, map_tree
 
+HASHED_IDS = 1 << 15  # the ids that a text's words are hashed to, with 0 for padding
+
 
 class Batch(NamedTuple):
     """Examples as the model takes them."""
@@ -44,6 +46,7 @@ class Problem:
     heads: Tree
     sample: Batch  # a few examples, which show the shapes and types
     class_weights: np.ndarray | None = None  # for the training loss of the first head
+    masks: Sequence[int] = ()  # which of several inputs were booleans before they were stored
     renumbered: tuple[int, ...] = ()  # the user's labels, if they are whole numbers but not 0, 1, …
 
     def check_units(self, units: int) -> None:

@@ -13,7 +13,8 @@ VALIDATION = ("val_", "client_")  # how the columns begin that --holdout adds
 PERSONAL = "personal_test_"  # and those of the clients' own models, under private layers
 
 _BETTER_WHEN_LOWER = re.compile(
-    r"loss|error|cost|mse|mae|std|mape|msle|entropy|hinge|poisson|divergence|cosh|false_?(pos|neg)",
+    r"loss|error|cost|mse|mae|std|mape|msle|entropy|hinge|poisson|divergence|cosh|false_?(pos|neg)"
+    r"|perplexity",
     re.IGNORECASE,
 )
 

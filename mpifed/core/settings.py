@@ -19,6 +19,7 @@ USUAL_LR = 0.05
 
 Task = Literal["binary", "classification", "regression"]
 TargetScaling = Literal["standardize", "divide", "none"]
+Channels = Literal["first", "last"]
 Seed = Annotated[int, Range(0, 2**32 - 1)]
 Threads = Annotated[int, Range(1, 1024)]
 
@@ -65,8 +66,12 @@ class Settings:
         "data", None, "of a table's target: standardize, divide or none (default: by the model)"
     )
     augment: Spec | None = setting("data", None, "applied to training inputs, such as crop-flip")
+    max_tokens: Annotated[int, Range(2, 1 << 16)] | None = setting(
+        "data", None, "where a text is cut (default: 256; a language model reads it all, 128 a row)"
+    )
 
     label_column: str | None = setting("tables", None, "the column to predict: name or position")
+    text_column: str | None = setting("tables", None, "the column of free text to learn from")
     client_column: str | None = setting("tables", None, "the column that names a row's client")
     group_column: str | None = setting("tables", None, "its groups never straddle train and test")
     split_column: str | None = setting("tables", None, "the column that says train or test")
@@ -82,7 +87,11 @@ class Settings:
     )
 
     model: Spec | None = setting(
-        "model", None, "a name, a .keras file or file.py:build (default: by the data)"
+        "model", None, "a name, a .keras file, file.py:build or hf:name=NAME (default: by the data)"
+    )
+    loss: Spec | None = setting("model", None, "that of a PyTorch model (default: by the task)")
+    channels: Channels | None = setting(
+        "model", None, "first or last, in a PyTorch model's images (default: first, if it runs so)"
     )
     init_weights: str | None = setting("model", None, "start from a weights file or a run")
     as_in_fit: bool = setting(
@@ -106,7 +115,7 @@ class Settings:
         "training", None, "with --local-steps: also average after each epoch of this many steps"
     )
     batch_size: Whole = setting("training", 10, "examples a step; 0 is the client's whole shard")
-    optimizer: Spec = setting("training", Spec("sgd"), "the clients' Keras optimiser")
+    optimizer: Spec = setting("training", Spec("sgd"), "the clients' optimiser; adamw for hf:name=")
     keep_optimizer: bool = setting("training", False, "a client's optimiser lasts between rounds")
     lr: NonNegative | None = setting(
         "training", None, "the clients' learning rate (default: by the optimiser and the data)"
@@ -137,7 +146,7 @@ class Settings:
         "evaluation", 0.0, "share of each client's rows kept for validation"
     )
     metrics: Specs = setting("evaluation", Specs(), "more scores, such as auc,f1 or file.py:name")
-    keep_best: str | None = setting("evaluation", None, "keep best.keras by this, such as val_auc")
+    keep_best: str | None = setting("evaluation", None, "keep the best model by this, as val_auc")
     eval_every: Whole = setting(
         "evaluation", 1, "rounds between evaluations; 0 is after the last only", free=True
     )
@@ -160,8 +169,8 @@ class Settings:
         "results", None, "a run's folder, or auto: this job's unfinished run, if any", free=True
     )
 
-    backend: Literal["auto", "tensorflow", "jax"] = setting(
-        "machine", "auto", "auto, tensorflow or jax: the framework that trains the model"
+    backend: Literal["auto", "tensorflow", "jax", "torch"] = setting(
+        "machine", "auto", "auto, tensorflow, jax or torch: the framework that trains the model"
     )
     lanes: Annotated[int, Range(1, MAX_LANES)] | None = setting(
         "machine",

@@ -76,6 +76,11 @@ class Spec:
         return self.file or (self.name if self.name.endswith(".keras") else None)
 
     @property
+    def is_pretrained(self) -> bool:
+        """Whether it names a Hugging Face model."""
+        return self.name == "hf" and not self.file
+
+    @property
     def is_built_in(self) -> bool:
         return not self.code_file and not self.is_object
 

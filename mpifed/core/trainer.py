@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from mpifed.core.protocols import Batch, Rows, Scores
 
 # The optimiser's variables and the model's frozen integer ones. An empty list is a new optimiser.
 OptimizerState = Sequence[Any]
+ModelFormat = Literal["keras", "safetensors", "adapter", "pretrained"]  # the last two are folders
 
 
 class ClientData(NamedTuple):
@@ -171,6 +172,7 @@ class Trainer(Protocol):
 
     lanes: int  # clients that one compiled call trains side by side
     clients_at_once: int  # how many it trains faster in one call than one by one
+    saved_as: ModelFormat
 
     @property
     def compiled_metrics(self) -> ModelMetrics | None: ...
@@ -207,4 +209,4 @@ class Trainer(Protocol):
         """Put back the weights of a model that the user holds."""
 
     def save(self, flat: np.ndarray, path: str) -> None:
-        """Write the model with these weights as a .keras file."""
+        """Write the model with these weights."""

@@ -50,3 +50,12 @@ def row_count(tree: Tree) -> int:
 def take(tree: Tree, rows: Any) -> Tree:
     """The given rows (a slice or an index array) of every array."""
     return map_tree(lambda array: array[rows], tree)
+
+
+def has_channels_last(shape: Sequence[int]) -> bool:
+    """Whether an example of this shape is an image as mpifed stores them.
+
+    >>> has_channels_last((28, 28, 1)), has_channels_last((3, 32, 32)), has_channels_last((9, 3))
+    (True, False, False)
+    """
+    return len(shape) == 3 and shape[2] <= 4 and shape[2] < shape[0]

@@ -14,6 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from mpifed.core.errors import FAILURES, InputError, MpifedError, one_line, suggest
+from mpifed.core.specs import Spec
 
 Sources = tuple[tuple[Path, bytes], ...]  # files and their contents
 
@@ -34,6 +35,11 @@ def load(file: str, name: str) -> Any:
     with blame(file):
         sources = tuple((path, path.read_bytes()) for path in with_imports(file))
         return getattr(_module(sources), name)
+
+
+def object_of(spec: Spec) -> Any:
+    """What a spec of the user's own stands for, as it is."""
+    return load(spec.file, spec.name) if spec.file else spec.target
 
 
 @contextmanager
@@ -61,6 +67,11 @@ def with_imports(file: str) -> list[Path]:
                 beside += sorted(module.rglob("*.py"))
             found += [other for other in beside if other.is_file() and other not in found]
     return found
+
+
+def imported_packages(file: str) -> set[str]:
+    """All that the file and the modules beside it import."""
+    return {name for path in with_imports(file) for name in _imported_names(path)}
 
 
 _loaded_files: set[str] = set()

@@ -78,7 +78,7 @@ class Batcher:
 
         read, is_stored = (
             self.timed(lambda *s: fetch(*positions(*s))),
-            not (extra or settings.augment),
+            not (extra or self.data.varies),
         )
         return ClientData(
             client, self._seed(turn, client), cuts[0], read, rows if is_stored else None

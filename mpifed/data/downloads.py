@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from mpifed.core.heartbeat import beat
+from mpifed.core.offline import is_offline
 from mpifed.core.progress import progress
 
 ANSWER_SECONDS = 6.0  # from looking up the host to the first line of its answer
@@ -35,7 +36,7 @@ class Remote:
 
 
 def check_online() -> None:
-    if os.environ.get("MPIFED_OFFLINE", "").lower() not in ("", "0", "false", "no", "off"):
+    if is_offline():
         raise DownloadError("MPIFED_OFFLINE is set")
 
 

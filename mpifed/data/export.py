@@ -24,6 +24,8 @@ _TEST_ROWS = 4096  # to a "client" of TFF's test file, so that it is read in pie
 def write_export(data: Federation, layout: str, out: Path) -> None:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} exists already; choose another --out.")
+    if data.train.origins is not None:
+        raise InputError("an export would freeze the data set's random transforms. Leave them out.")
     names = [data.client_name(client) for client in range(len(data.sizes))]
     fit_in_hdf5 = all(re.fullmatch(r"\w[\w .-]*", name) for name in names)
     keeps_names = layout == "npz" or (

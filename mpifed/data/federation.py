@@ -16,7 +16,8 @@ from mpifed.core.streams import stream
 from mpifed.core.trees import Tree, leaves, map_tree, take
 from mpifed.core.user_code import blame
 from mpifed.data import fingerprints, transforms
-from mpifed.data.loading import Stored, store_dataset
+from mpifed.data.loading import Stored, random_sets, store_dataset
+from mpifed.data.redrawing import Redrawer, digest_of
 from mpifed.data.split import Split, partition_of, store_split
 from mpifed.data.store import Examples, Store
 from mpifed.data.tables import target_scale
@@ -73,7 +74,11 @@ class Federation:
         self._augment = (
             transforms.AUGMENTATIONS.make(settings.augment) if settings.augment else None
         )
-        self._seed = settings.seed
+        for spec in (self.preprocess, settings.augment) if store.description.tokenizer else ():
+            if spec and spec.is_built_in and spec.name != "none":
+                raise InputError(f"{spec} is for images, and {self.name} holds texts.")
+        self._seed, self._redraw = settings.seed, self._redrawer(settings)
+        self.varies = bool(self._augment or self._redraw)  # so training rows are not as stored
         self.notes = [
             *prepared.data.notes,
             *store.description.notes,
@@ -83,7 +88,9 @@ class Federation:
         with blame("--preprocess or --augment"):
             sample = self._batch(self.train, split.rows[:8], stream(0, "sample"))
         weights, renumbered = self._class_weights(settings), _renumbered(store)
-        self.problem = Problem(self.name, store.train.heads, sample, weights, renumbered)
+        self.problem = Problem(
+            self.name, store.train.heads, sample, weights, store.description.masks, renumbered
+        )
 
     @property
     def divides_pixels(self) -> bool:
@@ -100,7 +107,7 @@ class Federation:
 
     def train_batch(self, client: int, positions: np.ndarray, *keys: int) -> Batch:
         """The examples at these positions of a client's shard, augmented as `keys` decide."""
-        rng = stream(self._seed, "augment", client, *keys) if self._augment else None
+        rng = stream(self._seed, "augment", client, *keys) if self.varies else None
         return self._batch(self.train, self.split.rows[self.split.bounds[client] + positions], rng)
 
     def clean_batch(self, rows: np.ndarray) -> Batch:
@@ -158,13 +165,26 @@ class Federation:
     def _batch(
         self, examples: Examples, rows: np.ndarray | slice, rng: np.random.Generator | None = None
     ) -> Batch:
-        x = take(examples.x, rows)
+        x, y = take(examples.x, rows), _labels(examples, rows)
+        if self._redraw and rng:
+            x, y = self._redraw(rows, y, int(rng.integers(2**32)))
         if self.mixes_pixel_types:
             x = transforms.unit_range(x)
-        y = _labels(examples, rows)
         if self._augment and rng:
             x, y = transforms.augmented(self._augment, x, y, rng)
         return Batch(transforms.for_model(self._preprocess(x)), y)
+
+    def _redrawer(self, settings: Settings) -> Redrawer | None:
+        if self.train.origins is None:
+            return None
+        if self.split.x is not None:
+            raise InputError(f"--partition {self.partition} cannot add noise to random transforms.")
+        if digest_of(sets := random_sets(settings)) != self.store.description.draws:
+            raise InputError(
+                f"the data set {settings.dataset} is another each time that it is made. Give its "
+                "random_split, or the like, a generator with a seed."
+            )
+        return Redrawer(sets, self.train)
 
     def _choices(self) -> list[str]:
         """Notes on how the data reaches the model."""
@@ -174,6 +194,8 @@ class Federation:
         names = self.store.description.class_names or ()
         if len(names) == 2 and not _fitted_on(self.store) and list(names) != ["0", "1"]:
             notes.append(f"the label {names[1]!r} is class 1, and {names[0]!r} is class 0")
+        if self._redraw:
+            notes.append("its random transforms are drawn anew for each batch, and once for tests")
         if self.has_scalable_target:
             notes.append(target_scale.describe(self.store.description.target_scale))
         if self.has_public_test:

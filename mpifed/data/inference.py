@@ -84,7 +84,7 @@ def complete(known: Description, x: Tree, y: Tree, has_uint8: bool) -> tuple[Des
     kind, notes = known.kind or ("image" if is_image(x, has_uint8) else "array"), list(known.notes)
     if kind == "image" and x.dtype != np.uint8 and x.high > 2 and not has_uint8:
         notes.append(f"its pixels run from {x.scale}, so they are not scaled")
-    model = known.model or _model(kind, x, y, heads[0])
+    model = known.model if known.model or known.tokenizer else _model(kind, x, y, heads[0])
     described = dataclasses.replace(
         known, kind=kind, task=heads[0].task, num_classes=heads[0].size, model=model, notes=notes
     )
@@ -116,7 +116,9 @@ def _head(labels: Column, known: Description) -> Head:
     if (known.task or ("classification" if _are_classes(labels) else "regression")) == "regression":
         return Head("regression", math.prod(labels.shape))
     classes = known.num_classes or max(int(labels.high) + 1, 2)
-    most = 2 if known.task == "binary" else min(classes, MAX_CLASSES)
+    most = (
+        2 if known.task == "binary" else classes if known.tokenizer else min(classes, MAX_CLASSES)
+    )
     if not labels.is_whole or labels.low < 0 or labels.high >= most:
         raise InputError(
             f"its labels run from {labels.low:g} to {labels.high:g}, but classes here are whole "

@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,17 +11,20 @@ from typing import Any
 import numpy as np
 
 from mpifed.core import user_code
-from mpifed.core.errors import InputError
+from mpifed.core.errors import InputError, naming
+from mpifed.core.pretrained import Pretrained
 from mpifed.core.settings import Settings, flag
 from mpifed.core.specs import Spec
 from mpifed.core.streams import stream
-from mpifed.core.trees import row_count, take
-from mpifed.data import cache, formats, sidecar, store
-from mpifed.data.readers import arrays
-from mpifed.data.source import TEST_SHARE, Chunk, Fit, Options, Source
+from mpifed.core.trees import row_count
+from mpifed.data import cache, formats, sidecar, store, texts
+from mpifed.data.readers import arrays, python
+from mpifed.data.readers.map_style import MapStyle
+from mpifed.data.source import TEST_SHARE, Chunk, Description, Fit, Options, Source
 from mpifed.data.tables import recoding
 
-_TABLE_SETTINGS = ("label_column", "client_column", "group_column", "split_column", "drop_columns")
+_OF_ANY_COLUMNS = ("label_column", "text_column", "client_column", "drop_columns")
+_TABLE_SETTINGS = (*_OF_ANY_COLUMNS, "group_column", "split_column")
 
 
 @dataclass(frozen=True)
@@ -39,15 +42,11 @@ def store_dataset(
     spec = settings.dataset
     options = dataclasses.replace(_options(settings), held_out=held_out, fit=fit)
     if spec.file or spec.is_object:
-        _refuse_columns(settings)
-        options = _without_table_options(options)
-        read = _python_reader(spec, options)
-        entry = _entry(arrays.digest(read()), read, options, str(spec))
-        return Stored(Path(spec.file).stem if spec.file else "arrays", *entry)
+        return _store_python(settings, options)
 
     found = formats.locate(spec, settings.data_dir)
     if found.reader not in formats.TABLE_READERS:
-        _refuse_columns(settings)
+        _refuse_columns(settings, _TABLE_SETTINGS)
     files = found.reader.files(found.path)
     described = sidecar.find(files)
     if found.reader not in formats.TABLE_READERS and not described:
@@ -66,13 +65,38 @@ def store_dataset(
     return Stored(name or "data", *entry, tuple(found.notes))
 
 
+def random_sets(settings: Settings) -> list[MapStyle]:
+    """The training sets behind a store that has origins, made anew and not read."""
+    options = _options(settings)
+    with naming(f"the data set {settings.dataset}"):
+        found = python.from_python(_python_value(settings.dataset), options)
+    return python.training_sets(found)
+
+
+def _store_python(settings: Settings, options: Options) -> Stored:
+    spec, value = settings.dataset, _python_value(settings.dataset)
+    with naming(f"the data set {spec}"):
+        found = python.from_python(value, options)
+        has_columns = any(block.items and block.items.has_columns for block in found.blocks)
+    _refuse_columns(settings, _TABLE_SETTINGS[len(_OF_ANY_COLUMNS) * has_columns :])
+    options = _without_table_options(options)
+    with naming(f"the data set {spec}"):
+        found = python.read_items(found)
+        content = arrays.digest(arrays.source(found, options))
+    entry = _entry(content, lambda: arrays.source(found, options), options, str(spec))
+    return Stored(Path(spec.file).stem if spec.file else "arrays", *entry)
+
+
 def _options(settings: Settings) -> Options:
+    model = settings.model
     options = Options(
         **{key: getattr(settings, key) for key in _TABLE_SETTINGS},
         group_ids=settings.group_ids,
         encoder_rows="test" if settings.encoder_rows == "test" else "train",
         target_scaling=settings.target_scaling or "standardize",
         uint8_pixels=settings.uint8_pixels,
+        max_tokens=settings.max_tokens,
+        pretrained=Pretrained.of(model) if model and model.is_pretrained else None,
         task=settings.task,
         seed=settings.split_seed,
     )
@@ -82,14 +106,15 @@ def _options(settings: Settings) -> Options:
 
 def _without_table_options(options: Options) -> Options:
     """So that other data is stored once, whatever they are."""
-    return Options(uint8_pixels=options.uint8_pixels, task=options.task, seed=options.seed)
+    kept = ("uint8_pixels", "max_tokens", "pretrained", "task", "seed")
+    return Options(**{key: getattr(options, key) for key in kept})
 
 
 def _entry(
     content: Any, read: Callable[[], Source], options: Options, label: str
 ) -> tuple[Path, bool]:
     """The folder, and whether it serves all seeds, as that of data with a fixed test split does."""
-    key = dataclasses.asdict(options)
+    key = dataclasses.asdict(options) | {"pretrained": texts.identity(options.pretrained)}
     if options.held_out is not None:
         key["held_out"] = hashlib.sha256(options.held_out.tobytes()).hexdigest()
     seeded, unseeded = [content, key], [content, key | {"seed": None}]
@@ -103,26 +128,31 @@ def _entry(
         source = _with_test_split(source, options.seed)
     if options.task and source.description.task != options.task:
         source = _with_task(source, options, label)
+    if source.has_texts:
+        with naming(label):
+            source = texts.tokenised(source, options)
+    _check_tokens(source.description, options, label)
     write = partial(store.write, source=source, label=label, uint8_pixels=options.uint8_pixels)
     return cache.entry("data", seeded if uses_seed else unseeded, write), not uses_seed
 
 
-def _python_reader(spec: Spec, options: Options) -> Callable[[], Source]:
+def _check_tokens(described: Description, options: Options, label: str) -> None:
+    """An export brings its tokens along."""
+    if described.tokenizer and described.tokenizer["name"] != texts.identity(options.pretrained):
+        raise InputError(f"{label} holds the tokens of another model. Give the texts themselves.")
+    if not described.tokenizer and (options.pretrained or options.max_tokens):
+        needs = "a Hugging Face model" if options.pretrained else "--max-tokens"
+        raise InputError(f"{needs} needs free text, and {label} has none. See --text-column.")
+
+
+def _python_value(spec: Spec) -> Any:
     with user_code.blame(f"the data set {spec}"):
-        value = user_code.load(spec.file, spec.name) if spec.file else spec.target
-        value = value(**spec.params) if callable(value) else value
-
-    def read() -> Source:
-        try:
-            return arrays.source(arrays.from_python(value), options)
-        except InputError as error:
-            raise InputError(f"the data set {spec}: {error}") from None
-
-    return read
+        value = user_code.object_of(spec)
+        return value(**spec.params) if callable(value) else value
 
 
-def _refuse_columns(settings: Settings) -> None:
-    for key in _TABLE_SETTINGS:
+def _refuse_columns(settings: Settings, keys: Sequence[str]) -> None:
+    for key in keys:
         if getattr(settings, key):
             raise InputError(f"{flag(key)} is for table files, and {settings.dataset} is none.")
 
@@ -149,17 +179,9 @@ def _with_test_split(source: Source, seed: int) -> Source:
                 draws = [stream(seed, "test group", n % 2**32).random() for n in numbers.tolist()]
                 is_test = np.array(draws)[places] < TEST_SHARE
             seen += rows
-            yield _rows_of(chunk, ~is_test)
-            yield dataclasses.replace(_rows_of(chunk, is_test), split="test")
+            yield chunk.rows(~is_test)
+            yield dataclasses.replace(chunk.rows(is_test), split="test")
 
     note = f"it has no test split, so {TEST_SHARE:.0%} was held out, with seed {seed}"
     described = dataclasses.replace(source.description, notes=[*source.description.notes, note])
     return dataclasses.replace(source, chunks=chunks(), description=described, has_test=True)
-
-
-def _rows_of(chunk: Chunk, chosen: np.ndarray) -> Chunk:
-    owners = chunk.owners
-    if owners is not None and not isinstance(owners, str):
-        owners = np.asarray(owners)[chosen]
-    groups = None if chunk.groups is None else chunk.groups[chosen]
-    return Chunk(chunk.split, take(chunk.x, chosen), take(chunk.y, chosen), owners, groups)

@@ -70,7 +70,9 @@ def _read(path: Path) -> dict[str, Any]:
         content = parse_json(path.read_bytes())
         check_format(content["format"], FORMAT, path)
         model = Description(**content["description"]).model or ""
-        if ".py" in model or ".keras" in model:  # a data file must not choose code to run
+        if (
+            ".py" in model or ".keras" in model or model.startswith("hf")
+        ):  # a data file must not choose code to run
             raise ValueError(f"{model!r} is no built-in model")
         return {key: content[key] for key in ("files", "description", "clients", "tuples")}
     except InputError:

@@ -7,8 +7,9 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
+from mpifed.core.pretrained import Pretrained
 from mpifed.core.settings import TargetScaling, Task
-from mpifed.core.trees import Tree
+from mpifed.core.trees import Tree, take
 
 Split = Literal["train", "test"]
 Kind = Literal["image", "table", "text", "array"]
@@ -29,6 +30,16 @@ class Chunk:
     y: Tree
     owners: str | Sequence[str] | np.ndarray | None = None  # their client, or one name a row
     groups: np.ndarray | None = None  # a number a row; equal numbers are never split apart
+    origins: np.ndarray | None = None  # each row's item, in data sets that are read anew
+
+    def rows(self, which: np.ndarray | slice) -> "Chunk":
+        groups, origins = (None if a is None else a[which] for a in (self.groups, self.origins))
+        x, y = take(self.x, which), take(self.y, which)
+        return Chunk(self.split, x, y, self.owners_of(which), groups, origins)
+
+    def owners_of(self, which: np.ndarray | slice) -> str | np.ndarray | None:
+        owners = self.owners
+        return owners if owners is None or isinstance(owners, str) else np.asarray(owners)[which]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +54,9 @@ class Description:
     target_scale: tuple[float, float] | None = None  # (mean, deviation) taken out of the target
     model: str | None = None  # the spec of a model that suits it
     encoder: Mapping[str, Any] | None = None  # JSON that turns a table's rows into features
+    tokenizer: Mapping[str, Any] | None = None  # JSON that says how free text became ids
+    masks: Sequence[int] = ()  # which of several inputs came as booleans
+    draws: str | None = None  # a digest of data sets with random transforms
     notes: Sequence[str] = ()  # what was decided for the user, each a clause in lower case
 
 
@@ -53,6 +67,8 @@ class Source:
     rows: int | None = None  # in all splits, if cheaply known; for the progress bar
     has_test: bool = True
     clients: Sequence[str] = ()  # those that exist even if they own no training row
+    has_texts: bool = False  # its inputs are strings, yet to be tokenised
+    has_labels: bool = True  # only texts may lack them; `y` then means nothing
 
 
 class Fit(NamedTuple):
@@ -67,6 +83,7 @@ class Options:
     """The settings that bear on reading; `params` are those of the data set's spec."""
 
     label_column: str | None = None
+    text_column: str | None = None
     client_column: str | None = None
     group_column: str | None = None
     split_column: str | None = None
@@ -77,6 +94,8 @@ class Options:
     fit: Fit | None = None  # a stored run's, in place of a new one
     target_scaling: TargetScaling = "standardize"
     uint8_pixels: bool = False
+    max_tokens: int | None = None
+    pretrained: Pretrained | None = None  # the model whose tokeniser reads the texts
     task: Task | None = None
     seed: int = 0
     is_export: bool = False  # its labels and groups are final: they are read as they stand

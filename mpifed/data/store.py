@@ -36,6 +36,7 @@ class Examples:
     owner_names: np.ndarray | None = None
     groups: np.ndarray | None = None
     declared_owners: int = 0  # the first so many names are clients even if they own no row
+    origins: np.ndarray | None = None
 
     def __len__(self) -> int:
         return row_count(self.y)
@@ -75,7 +76,16 @@ class Store:
         def examples(split: str) -> Examples:
             x, y = (map_tree(lambda n: mapped(f"{split}.{n}"), from_json(meta[p])) for p in "xy")
             owners, groups = mapped(f"{split}.owners"), mapped(f"{split}.groups")
-            return Examples(x, y, heads, owners, names, groups, meta["declared_owners"])
+            return Examples(
+                x,
+                y,
+                heads,
+                owners,
+                names,
+                groups,
+                meta["declared_owners"],
+                mapped(f"{split}.origins"),
+            )
 
         description = Description(**meta["description"])
         return cls(examples("train"), examples("test"), description, meta["fingerprint"])
@@ -103,6 +113,7 @@ class _Writer:
         self._columns: dict[str, Column] = {}
         self._digests: dict[str, Any] = defaultdict(hashlib.sha256)
         self._names: dict[str, Tree] = {}  # of the columns, in the structure of x and of y
+        self._masks: list[int] = []
         self._owners, self._declared = owners, len(owners)
 
     def add(self, chunk: Chunk) -> int:
@@ -115,10 +126,14 @@ class _Writer:
                 raise self._error(f"its examples do not all have the same {part} parts.")
             for name, array in zip(leaves(names), leaves(tree), strict=True):
                 self._append(chunk.split, name, np.asarray(array), rows)
+        if len(inputs := leaves(chunk.x)) > 1:
+            self._masks = [k for k, x in enumerate(inputs) if np.asarray(x[:1]).dtype == bool]
         if chunk.owners is not None:
             self._append(chunk.split, "owners", self._owner_codes(chunk.owners, rows), rows)
         if chunk.groups is not None:
             self._append(chunk.split, "groups", np.asarray(chunk.groups, np.int64), rows)
+        if chunk.origins is not None:
+            self._append(chunk.split, "origins", chunk.origins, rows)
         return rows
 
     def finish(self, known: Description, uint8_pixels: bool) -> None:
@@ -151,7 +166,9 @@ class _Writer:
         content = {name: digest.hexdigest() for name, digest in self._digests.items()}
         everything = json.dumps([meta, content], sort_keys=True).encode() + names.tobytes()
         meta["fingerprint"] = hashlib.sha256(everything).hexdigest()
-        meta["description"] = dataclasses.asdict(description)
+        meta["description"] = dataclasses.asdict(description) | {
+            "masks": known.masks or self._masks
+        }
         (self._folder / "meta.json").write_text(json.dumps(meta))
 
     def _append(self, split: str, name: str, array: np.ndarray, rows: int) -> None:

@@ -11,7 +11,9 @@ def create(config: "TrainerConfig") -> "Trainer":
     """Start the back end that the config names, and build the model on it."""
     from mpifed.engine import backends
 
-    backends.start(config.backend, config.device)
+    # A `gradient` may be written in keras.ops.
+    with_keras = not config.is_module or bool(config.rule and not backends.loaded())
+    backends.start(config.backend, config.device, with_keras)
     from mpifed.engine.dense.trainer import with_dense_shortcut
 
-    return with_dense_shortcut(backends.module("trainer").create(config))
+    return with_dense_shortcut(backends.module("trainer", config.backend).create(config))

@@ -6,14 +6,15 @@ import os
 import pkgutil
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import ModuleType
 
 from mpifed.core.errors import InputError
 from mpifed.engine.config import Device
 from mpifed.engine.importing import hiding, muted, spared
 
-TITLES = {"tensorflow": "TensorFlow", "jax": "JAX"}
-_HOW_TO_INSTALL = {"tensorflow": "pip install tensorflow", "jax": "mpifed's `jax` extra"}
+TITLES = {"tensorflow": "TensorFlow", "jax": "JAX", "torch": "PyTorch"}
 
 
 def choose(asked: str, prefers_jax: bool = False) -> str:
@@ -22,15 +23,20 @@ def choose(asked: str, prefers_jax: bool = False) -> str:
         asked = loaded() or os.environ.get("KERAS_BACKEND") or ""
         if asked and asked not in TITLES:
             raise InputError(
-                f"Keras' back end is set to {asked}, and mpifed trains on tensorflow or jax. "
-                "Change KERAS_BACKEND, or give --backend."
+                f"Keras' back end is set to {asked}, and mpifed trains on tensorflow, jax "
+                "or torch. Change KERAS_BACKEND, or give --backend."
             )
     if not asked:
         takes_jax = prefers_jax or not is_installed("tensorflow")
         asked = "jax" if takes_jax and is_installed("jax") else "tensorflow"
-    if not is_installed(asked):
-        raise InputError(f"{TITLES[asked]} is not installed. Get it with {_HOW_TO_INSTALL[asked]}.")
-    return asked
+    return need(asked)
+
+
+def need(backend: str) -> str:
+    if not is_installed(backend):
+        how = "pip install tensorflow" if backend == "tensorflow" else f"mpifed's `{backend}` extra"
+        raise InputError(f"{TITLES[backend]} is not installed. Get it with {how}.")
+    return backend
 
 
 def for_stored_run(trained_on: str) -> str:
@@ -54,32 +60,48 @@ def loaded() -> str | None:
     return sys.modules["keras"].backend.backend() if "keras" in sys.modules else None
 
 
-def set_environment(backend: str) -> None:
-    """Set what Keras and the back end read on import, which any of the user's files may cause."""
-    if (running := loaded()) and running != backend:
+def set_environment(backend: str, with_keras: bool = False) -> None:
+    """Set what Keras and the back end read on import, which any of the user's files may cause.
+
+    PyTorch can train a module beside a Keras that runs on another back end.
+    """
+    running, named = loaded(), os.environ.get("KERAS_BACKEND")
+    if running and running != backend and (with_keras or backend != "torch"):
         raise InputError(
             f"Keras runs on {running} in this process already, and cannot change to {backend}. "
             f"Set KERAS_BACKEND={backend} before Keras is imported."
         )
-    if not running and (named := os.environ.get("KERAS_BACKEND")) and named != backend:
+    if not running and named and backend not in (named, "torch"):
         warnings.warn(f"this run's back end is {backend}, not KERAS_BACKEND={named}.", stacklevel=1)
-    os.environ["KERAS_BACKEND"] = backend
+    os.environ["KERAS_BACKEND"] = running or backend
     module("startup", backend).set_environment()
 
 
-def start(backend: str, device: Device) -> None:
-    """Import Keras on this back end, set up for repeatable results on the device."""
-    set_environment(backend)
-    others = [name for name in TITLES if name != backend]  # each would import the other
-    unused = [name for name in spared if (backend, name) != ("jax", "scipy")]
-    with muted(), hiding([*unused, *others]):
-        importlib.import_module("keras")
-        has_gpu = module("startup").start(device)
+@contextmanager
+def leaving_keras_free() -> Iterator[None]:
+    """A run on PyTorch that has not loaded Keras leaves the user's choice for it as it was."""
+    named = os.environ.get("KERAS_BACKEND")
+    try:
+        yield
+    finally:
+        if not loaded() and os.environ.get("KERAS_BACKEND") == "torch":
+            del os.environ["KERAS_BACKEND"]
+            os.environ.update({} if named is None else {"KERAS_BACKEND": named})
+
+
+def start(backend: str, device: Device, with_keras: bool = True) -> None:
+    """Import this back end, and Keras on it, set up for repeatable results on the device."""
+    set_environment(backend, with_keras)
+    others = [name for name in ("tensorflow", "jax") if name != backend]  # Keras would import them
+    unused = [name for name in spared if backend == "tensorflow" or name != "scipy"]
+    with muted(), hiding([*unused, *others] if with_keras else []):
+        importlib.import_module("keras" if with_keras else backend)
+        has_gpu = module("startup", backend).start(device)
     if device.gpu is not None and not has_gpu:
+        extra = " (mpifed's `cuda` extra)" * (backend != "torch")
         raise InputError(
             f"this job was given GPU {device.gpu}, but {TITLES[backend]} cannot use it. Install "
-            "its build for CUDA (mpifed's `cuda` extra) or for ROCm, or train on cores with "
-            "--gpus none."
+            f"its build for CUDA{extra} or for ROCm, or train on cores with --gpus none."
         )
 
 
@@ -92,5 +114,7 @@ def start_to_predict(trained_on: str) -> None:
 def module(name: str, backend: str | None = None) -> ModuleType:
     """A module of a back end, by default of the one that is loaded."""
     if (backend := backend or loaded()) not in TITLES:
-        raise InputError(f"Keras runs on {backend} here, and mpifed needs tensorflow or jax.")
+        raise InputError(
+            f"Keras runs on {backend} here, and mpifed needs tensorflow, jax or torch."
+        )
     return importlib.import_module(f"mpifed.engine.{backend}.{name}")

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from mpifed.core.protocols import GradientRule, Problem
+from mpifed.core.settings import Channels
 from mpifed.core.specs import Spec
 
 
@@ -30,6 +31,9 @@ class TrainerConfig:
     seed: int
     lr: float
     backend: str = "tensorflow"
+    is_module: bool = False  # a plain PyTorch one, which needs no Keras
+    loss: Spec | None = None
+    channels: Channels = "first"
     device: Device = Device()
     rule: GradientRule | None = None
     weights_file: Path | None = None

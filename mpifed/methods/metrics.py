@@ -6,6 +6,7 @@ classes, a row of probabilities if there are more, or the regressed values in th
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -78,9 +79,17 @@ def r2(y: np.ndarray, predicted: np.ndarray) -> float:
     return 1 - _ratio(np.sum((y - predicted) ** 2), np.sum((y - y.mean(axis=0)) ** 2))
 
 
-METRICS: Catalog[Metric] = Catalog(
-    "metric", {f.__name__: f for f in (auc, auprc, f1, precision, recall, top5, rmse, mae, r2)}
+@np.errstate(over="ignore")
+def perplexity_of(loss: float) -> float:
+    """The exponential of the loss, which is the cross-entropy of a token."""
+    return float(np.exp(loss))
+
+
+_OF_PREDICTIONS = (auc, auprc, f1, precision, recall, top5, rmse, mae, r2)
+METRICS: Catalog[Any] = Catalog(
+    "metric", {**{f.__name__: f for f in _OF_PREDICTIONS}, "perplexity": perplexity_of}
 )
+PERPLEXITY = Spec("perplexity")
 ALWAYS = ("loss", "accuracy")  # the engine sums these up itself
 
 

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from mpifed.core.errors import InputError, check_format
 from mpifed.core.text import parse_json
@@ -36,11 +36,23 @@ EVENTS = "tensorboard"
 RESERVE = ".reserve"
 CONFIG = "config.toml"
 DESCRIPTION = "ExpDescription"
-MODEL = "model.keras"
-BEST = "best.keras"
+FROZEN = "frozen.h5"
 SPLIT = "split.csv"
 ENCODER = "encoder.json"
 CODE = "code"
+
+
+class ModelFiles(NamedTuple):
+    last: str
+    best: str
+
+
+MODEL_FILES = {
+    "keras": ModelFiles("model.keras", "best.keras"),
+    "safetensors": ModelFiles("model.safetensors", "best.safetensors"),
+    "adapter": ModelFiles("adapter", "best-adapter"),
+    "pretrained": ModelFiles("model", "best-model"),
+}
 
 
 def rank_log(folder: Path, rank: int, name: str) -> Path:
@@ -100,6 +112,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         manifest["settings"] |= {
             k: v for k, v in _UNRECORDED.items() if k not in manifest["settings"]
         }
+    manifest.setdefault("saved_as", "keras")
     if "defaults" not in manifest:
         older_defaults.upgrade(manifest)
     return manifest

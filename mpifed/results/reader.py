@@ -113,7 +113,7 @@ class StoredRun:
         return logs.read_log(path)
 
     def weights(self, round: int | None = None, edge: int | None = None) -> list[np.ndarray]:
-        """The newest global weights, or those after a round, in Keras' `get_weights()` order."""
+        """The newest global weights, or those after a round, in the order of the model's own."""
         if round is None and edge is None:
             return weight_files.read_weights(self.path / names.CHECKPOINT)[0].arrays()
         path = self._saved("weights", self.info["rounds_done"] if round is None else round, edge)

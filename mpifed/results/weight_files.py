@@ -14,8 +14,9 @@ from mpifed.core.drafts import replacing
 from mpifed.core.errors import InputError, check_format, one_line
 from mpifed.core.hdf5_writing import open_to_write
 from mpifed.core.layout import Layout, Tensor, Weights
+from mpifed.results import frozen
 
-FORMAT = 1
+FORMAT = 2  # of a file that leaves its frozen tensors out; all others still have format 1
 
 
 def write_weights(path: Path, weights: Weights, rounds_done: int) -> None:
@@ -33,9 +34,12 @@ def dump(path: Path, weights: Weights, rounds_done: int, state: Mapping[str, np.
         tensors = [dataclasses.asdict(tensor) for tensor in weights.layout.tensors]
         file["layout"] = json.dumps(tensors)
         file.attrs["weights_sha256"] = weights.sha256
-        _write_tensors(
-            file.create_group("weights"), weights.layout, dict(enumerate(weights.arrays()))
-        )
+        arrays = dict(enumerate(weights.arrays()))
+        if frozen.is_large(weights.frozen):
+            file["frozen"] = json.dumps(frozen.keep(folder_of(path), weights.frozen))
+            file.attrs["format"] = FORMAT
+            arrays = {index: arrays[index] for index in weights.layout.slices}
+        _write_tensors(file.create_group("weights"), weights.layout, arrays)
 
 
 def read_weights(path: Path) -> tuple[Weights, int]:
@@ -43,7 +47,12 @@ def read_weights(path: Path) -> tuple[Weights, int]:
     with _open(path) as file:
         tensors = json.loads(file["layout"][()])
         layout = Layout(tuple(Tensor(**t | {"shape": tuple(t["shape"])}) for t in tensors))
-        weights = Weights.from_arrays(layout, _read_tensors(file["weights"]))
+        arrays = _read_tensors(file["weights"])
+        if "frozen" in file:
+            left_out = frozen.read(folder_of(path), json.loads(file["frozen"][()]))
+            for index, array in zip(layout.indices("frozen"), left_out, strict=True):
+                arrays.insert(index, array)
+        weights = Weights.from_arrays(layout, arrays)
         if weights.sha256 != file.attrs["weights_sha256"]:
             raise ValueError("its weights do not match their hash")
         return weights, int(file.attrs["round"])
@@ -55,7 +64,7 @@ def read_state(path: Path) -> dict[str, np.ndarray]:
 
 
 def holds_weights(path: Path) -> bool:
-    """Whether `write_weights` made this file, rather than Keras."""
+    """Whether `write_weights` made this file, rather than a framework."""
     try:
         with h5py.File(path, "r", locking=False) as file:
             return "weights_sha256" in file.attrs
@@ -108,6 +117,11 @@ def read_update_rows(path: Path, layout: Layout, clients: np.ndarray) -> np.ndar
     return table
 
 
+def folder_of(path: Path) -> Path:
+    """The run's folder, for a checkpoint or a round's weights."""
+    return path.parent.parent if path.parent.name == "weights" else path.parent
+
+
 def _write_tensors(group: h5py.Group, layout: Layout, arrays: Mapping[int, np.ndarray]) -> None:
     for index, array in arrays.items():
         group.create_dataset(f"{index:04d}", data=array).attrs["name"] = layout.tensors[index].name
@@ -121,7 +135,7 @@ def _read_tensors(group: h5py.Group) -> list[np.ndarray]:
 def _create(path: Path, number: int) -> Iterator[tuple[h5py.File, Callable[[], None]]]:
     # This version of HDF5's format has checksums on attributes and structure.
     with open_to_write(path, libver=("v110", "v110")) as (file, check):
-        file.attrs.update(format=FORMAT, round=number)
+        file.attrs.update(format=1, round=number)
         yield file, check
 
 

@@ -9,7 +9,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 import numpy as np
 
 from mpifed.cluster.resources import peak_rss_mb
-from mpifed.core.drafts import replacing
+from mpifed.core.drafts import replacing_all
 from mpifed.core.errors import FAILURES, Abandoned, one_line
 from mpifed.core.protocols import ClientScore
 from mpifed.core.trainer import Tested
@@ -192,7 +192,7 @@ class Collectives:
         job, note = self._job, None
         if job.trainer and job.world.rank == min(job.threads):
             try:
-                with replacing(job.folder / command.file) as draft:
+                with replacing_all(job.folder / command.file) as draft:
                     job.trainer.save(self._arrays["global"], str(draft))
             except OSError:
                 raise

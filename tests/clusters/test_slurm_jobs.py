@@ -15,7 +15,8 @@ import mpifed
 
 LAUNCH = Path(__file__).parents[2] / "launch"
 PACE = f"{Path(__file__).with_name('pace.py')}:slow_until_requeued"
-SMALL = ["--model", own("small"), "--clients", "4", "--local-steps", "2", "--eval-every", "0"]
+MODEL = own("mlp", "modules.py")  # PyTorch starts in a third of TensorFlow's time
+SMALL = ["--model", MODEL, "--clients", "4", "--local-steps", "2", "--eval-every", "0"]
 SHORT = [*SMALL, "--rounds", "2"]
 ROUNDS = 120
 LONG = [*SMALL, "--rounds", ROUNDS, "--lr-schedule", PACE]

@@ -112,7 +112,9 @@ def test_a_model_that_rescales_trains_and_predicts_as_in_keras(train, keras, cap
     model.compile(keras.optimizers.SGD(0.05), keras.losses.SparseCategoricalCrossentropy(True))
     model.train_on_batch(IMAGES, LABELS)
     assert_close(run.weights(), model.get_weights())
-    assert_allclose(run.predict(IMAGES), keras.ops.softmax(model(IMAGES)), atol=1e-5)
+    assert_allclose(
+        run.predict(IMAGES), keras.ops.convert_to_numpy(keras.ops.softmax(model(IMAGES))), atol=1e-5
+    )
 
 
 def test_probing_changes_no_bit_of_another_model(train, capsys):

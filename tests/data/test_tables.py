@@ -283,8 +283,8 @@ def test_new_rows_are_encoded_as_the_old(read, tmp_path):
         encode(got.encoder, rows.drop(columns="PAY"))
     with pytest.raises(InputError, match="row 2: column 'age' holds 'old'"):
         encode(got.encoder, rows.assign(AGE=[1, "old", None, 2, 3]))
-    with pytest.raises(InputError, match="format 2"):
-        encode(got.encoder | {"format": 2}, rows)
+    with pytest.raises(InputError, match="format 3"):
+        encode(got.encoder | {"format": 3}, rows)
 
 
 def test_recognising_a_table_imports_no_table_library(tmp_path):

@@ -55,6 +55,10 @@ def readers_files(keras, tmp_path_factory):
     columns |= {name: rng.integers(2, size=rows) for name in ("outcome", "died")}
     columns |= {"site": np.array(list("abcd"))[patient % 4], "patient": patient}
     pd.DataFrame(columns | {"patient_id": patient}).to_csv(folder / "study.csv", index=False)
+    notes = [f"the {['awful', 'kind'][k]} nurse {n}" for n, k in enumerate(columns["died"])]
+    pd.DataFrame({"note": notes, "happy": columns["died"]}).to_csv(
+        folder / "notes.csv", index=False
+    )
     layers = [keras.Input((96, 96, 3)), keras.layers.GlobalAveragePooling2D()]
     keras.Sequential([*layers, keras.layers.Dense(10)]).save(folder / "head.keras")
     shutil.copytree(ROOT / "experiments", folder / "experiments")
@@ -181,6 +185,7 @@ def is_cheap(given):
 def reader(readers_files, tmp_path, monkeypatch):
     shutil.copytree(readers_files, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
     return Reader()
 
 

@@ -26,6 +26,32 @@ def builder(middle):
     return build
 
 
+def module_builder(middle):
+    """The same as a PyTorch module, whose kernels and statistics lie as Keras' do."""
+    import torch
+
+    class Network(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.tensors = torch.nn.ParameterList(0.5 * torch.randn(shape) for shape in SHAPES)
+            self.norm = torch.nn.Module()
+            if middle == "batchnorm":
+                self.norm.register_buffer("moments", torch.tensor([[0.0] * 4, [1.0] * 4]))
+
+        def forward(self, x):
+            w1, b1, w2, b2 = self.tensors
+            z = x.flatten(1) @ w1 + b1
+            if middle == "batchnorm":
+                mean, variance = self.norm.moments
+                if self.training:
+                    moments = mean, variance = torch.stack([z.mean(0), z.var(0, correction=0)])
+                    self.norm.moments.mul_(MOMENTUM).add_((1 - MOMENTUM) * moments.detach())
+                z = (z - mean) / (variance + EPSILON).sqrt()
+            return (z - z.mean(0) if middle == "centring" else z).tanh() @ w2 + b2
+
+    return Network
+
+
 def forward(middle, flat, x, training):
     """The hidden units, the probabilities, and the batch's mean and variance."""
     w1, b1, w2, b2 = _tensors(flat)

@@ -148,7 +148,7 @@ def test_jax_never_imports_tensorflow_and_a_resume_keeps_it_and_its_programs(tmp
 
 def test_a_stored_model_loads_on_its_own_back_end_if_the_variable_names_no_usable_one(monkeypatch):
     monkeypatch.delitem(sys.modules, "keras", raising=False)
-    monkeypatch.setenv("KERAS_BACKEND", "torch")
+    monkeypatch.setenv("KERAS_BACKEND", "numpy")
     assert backends.for_stored_run("jax") == "jax"
     monkeypatch.setenv("KERAS_BACKEND", "tensorflow")
     assert backends.for_stored_run("jax") == "tensorflow"

@@ -31,6 +31,14 @@ ENGINES = {
         "batchnorm in lanes": ("batchnorm", {"lanes": 5}),
         "own layer in lanes": ("centring", {"lanes": 3}),
     },
+    "torch": {
+        "module": ("nothing", {"is_module": True}),
+        "keras": ("nothing", {"shortcuts": False}),
+        "keras with batchnorm": ("batchnorm", {}),
+        "module with batchnorm": ("batchnorm", {"is_module": True}),
+        "lanes": ("centring", {"is_module": True, "lanes": 3}),
+        "batchnorm in lanes": ("batchnorm", {"is_module": True, "lanes": 5}),
+    },
 }[BACKEND]
 close = functools.partial(np.testing.assert_allclose, atol=2e-5, rtol=2e-5)
 
@@ -38,7 +46,8 @@ close = functools.partial(np.testing.assert_allclose, atol=2e-5, rtol=2e-5)
 @pytest.fixture(scope="module", params=ENGINES.values(), ids=ENGINES)
 def engine(request, keras):
     middle, options = request.param
-    made = trainer(reference.builder(middle), **options)
+    build = reference.module_builder if options.get("is_module") else reference.builder
+    made = trainer(build(middle), **options)
     yield made, made.weights().flat, functools.partial(expected, middle), middle
     made.close()
 

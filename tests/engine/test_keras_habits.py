@@ -116,7 +116,7 @@ def test_masked_steps_count_in_no_score_however_the_rows_are_cut(train, keras):
     model.compile(loss=SPARSE, metrics=["sparse_categorical_accuracy"])
     data = {"dataset": ((x[:40], x[:40] % 3), (x, x % 3)), "clients": 2, "holdout": 0.3}
     row = train(**data, model=model, lr=0, metrics="f1").rounds.iloc[0]
-    y, logits = x[x > 0] % 3, np.asarray(model(x))[x > 0]
+    y, logits = x[x > 0] % 3, keras.ops.convert_to_numpy(model(x))[x > 0]
     accuracy, f1 = (
         np.mean(y == logits.argmax(1)),
         oracle.f1_score(y, logits.argmax(1), average="macro"),

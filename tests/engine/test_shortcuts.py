@@ -95,9 +95,9 @@ def test_what_the_shortcut_would_get_wrong_is_not_recognised(keras, build):
 
 
 def recognised(model):
-    from mpifed.engine.dense.recognition import network_of
     from mpifed.engine.keras.models import layout_of
     from mpifed.engine.keras.objective import Objective
+    from mpifed.engine.keras.recognition import network_of
 
     problem = Problem("toy", Head("classification", 3), Batch(X[:8], LABELS["classification"][:8]))
     return network_of(Objective(model, problem).model, layout_of(model), problem)

@@ -12,12 +12,23 @@ pytestmark = pytest.mark.backends
 ENGINES = {
     "tensorflow": {"dense": {}, "graph": {"shortcuts": False}},
     "jax": {"one lane": {"shortcuts": False}, "lanes": {"lanes": 1024}},
+    "torch": {
+        "one lane": {"is_module": True, "shortcuts": False},
+        "lanes": {"is_module": True, "lanes": 100},
+    },
 }[BACKEND]
+
+
+def linear_module():
+    from torch import nn
+
+    nn.init.zeros_((layer := nn.Linear(6, 3)).weight)
+    return nn.Sequential(nn.Flatten(), layer)
 
 
 @pytest.fixture(scope="module", params=ENGINES.values(), ids=ENGINES)
 def engine(request, keras):
-    made = trainer("linear", "regression", **request.param)
+    made = trainer(linear_module if BACKEND == "torch" else "linear", "regression", **request.param)
     return made, made.weights()
 
 

@@ -38,11 +38,13 @@ THREE_CLASSES = Head("classification", 3)
 
 
 def logits_of(keras, *layers, head=THREE_CLASSES):
-    from mpifed.engine.keras.attribution import Logits
+    from mpifed.engine.keras.attribution import attribution_of
 
     keras.utils.set_random_seed(0)
     model = keras.Sequential([keras.Input(X.shape), *layers])
-    return Logits(model, Problem("toy", head, Batch(np.stack([X, X]), np.zeros(2, np.int32))))
+    return attribution_of(
+        model, Problem("toy", head, Batch(np.stack([X, X]), np.zeros(2, np.int32)))
+    )
 
 
 def maps_of(logits, label, x=X):

@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,20 +11,18 @@ import numpy as np
 from mpifed.core.errors import InputError
 from mpifed.core.trees import Tree, leaves, map_tree, row_count
 from mpifed.data.readers.labels import LabelCoder, plain
+from mpifed.data.readers.map_style import MapStyle
 from mpifed.data.source import Chunk, Description, Options, Source, Split
+from mpifed.data.texts import are_texts
 
 CHUNK_BYTES = 16 << 20
-FORMS = (
-    "(x, y), ((x_train, y_train), (x_test, y_test)), a dict with x_train, y_train, x_test and "
-    'y_test, or {"clients": {name: (x, y), ...}, "test": (x, y)}'
-)
 _ROLES = {
     **dict.fromkeys(["x", "images", "image", "features", "inputs", "data", "pixels"], "x"),
     **dict.fromkeys(["y", "labels", "label", "targets", "target"], "y"),
     **dict.fromkeys(["client", "clients"], "owners"),
     **dict.fromkeys(["group", "groups"], "groups"),
 }
-_VALIDATION = re.compile("validation|valid|eval|val|dev")
+VALIDATION = re.compile("validation|valid|eval|val|dev")
 
 
 @dataclass(frozen=True)
@@ -34,30 +32,15 @@ class Block:
     y: Tree
     owners: Any = None
     groups: Any = None
+    items: MapStyle | None = None  # stands for `x` and `y` until it is read
+    origins: np.ndarray | None = None
 
 
 @dataclass(frozen=True)
 class Found:
     blocks: list[Block]
     notes: Sequence[str] = ()
-
-
-def from_python(value: Any) -> Found:
-    if isinstance(value, Mapping) and isinstance(value.get("clients"), Mapping | list | tuple):
-        clients = value["clients"]
-        pairs = clients.items() if isinstance(clients, Mapping) else enumerate(clients)
-        blocks = [_block("train", pair, str(name)) for name, pair in pairs]
-        return _with_test(blocks, value, "clients")
-    if isinstance(value, Mapping) and "train" in value:
-        return _with_test([_block("train", value["train"])], value, "train")
-    if isinstance(value, Mapping):
-        return from_names({str(name): _tree(part) for name, part in value.items()})
-    if isinstance(value, tuple | list) and len(value) == 2 and all(map(_is_pair, value)):
-        (x, _), (x_test, _) = value
-        # ((x1, x2), (y1, y2)) is two inputs and two outputs, unless the shapes say train and test.
-        if [a.shape[1:] for a in leaves(_tree(x))] == [a.shape[1:] for a in leaves(_tree(x_test))]:
-            return Found([_block("train", value[0]), _block("test", value[1])])
-    return Found([_block("train", value)])
+    known: Description = Description()
 
 
 def from_names(arrays: Mapping[str, Any]) -> Found:
@@ -65,7 +48,7 @@ def from_names(arrays: Mapping[str, Any]) -> Found:
     names: dict[str, dict[str, Any]] = {}
     for name in arrays:
         stem, _, key = name.partition(".")
-        stem, is_val = _VALIDATION.subn("", stem.lower())
+        stem, is_val = VALIDATION.subn("", stem.lower())
         split = "val" if is_val else "test" if "test" in stem else "train"
         role = _ROLES.get(re.sub(r"train(ing)?|test(ing)?|[\W_]", "", stem))
         if role and key:
@@ -85,7 +68,7 @@ def from_names(arrays: Mapping[str, Any]) -> Found:
         if split in names
     ]
     used = {name for roles in names.values() for part in roles.values() for name in leaves(part)}
-    return Found(blocks, _notes(arrays, used, val_is_test))
+    return Found(blocks, notes_on(arrays, used, val_is_test))
 
 
 def check_lengths(block: Block) -> None:
@@ -96,10 +79,15 @@ def check_lengths(block: Block) -> None:
 
 
 def source(found: Found, options: Options) -> Source:
-    blocks = found.blocks
+    has_texts = any(are_texts(block.x) for block in found.blocks)
+    has_labels = all(block.y is not None for block in found.blocks)
+    has_some = any(block.y is not None and row_count(block.y) for block in found.blocks)
+    if not has_labels and (has_some or not has_texts):
+        raise InputError("some of its examples have no label. See --label-column.")
+    blocks = [b if has_labels else replace(b, y=np.zeros(len(b.x), int)) for b in found.blocks]
     for block in blocks:
         check_lengths(block)
-    coder = LabelCoder([block.y for block in blocks], options)
+    coder = LabelCoder([] if found.known.class_names else [b.y for b in blocks], options)
     group_names = _group_names(blocks, options)
 
     def chunks() -> Iterator[Chunk]:
@@ -112,38 +100,37 @@ def source(found: Found, options: Options) -> Source:
             )
             for first in range(0, row_count(block.y), step):
                 rows = slice(first, first + step)
-                yield Chunk(
-                    block.split, *(_cut(part, rows) for part in (block.x, y, owners, groups))
-                )
+                parts = block.x, y, owners, groups, block.origins
+                yield Chunk(block.split, *(_cut(part, rows) for part in parts))
 
     return Source(
         chunks(),
-        Description(class_names=coder.class_names, notes=found.notes),
+        replace(
+            found.known, class_names=found.known.class_names or coder.class_names, notes=found.notes
+        ),
         rows=sum(row_count(block.y) for block in blocks),
         has_test=any(block.split == "test" for block in blocks),
         clients=[b.owners for b in blocks if isinstance(b.owners, str) and b.split == "train"],
+        has_texts=has_texts,
+        has_labels=has_labels,
     )
 
 
 def digest(given: Source) -> str:
     """Names arrays in the cache, where files go by their size and time."""
-    running = hashlib.sha256(repr((given.description, given.clients)).encode())
+    running = hashlib.sha256(repr((given.description, given.clients, given.has_labels)).encode())
     for chunk in given.chunks:
         running.update(repr(map_tree(np.shape, chunk.x)).encode() + chunk.split.encode())
         for part in [*leaves(chunk.x), *leaves(chunk.y), chunk.owners, chunk.groups]:
             array = np.asarray("" if part is None else part)
-            running.update(repr((array.dtype, array.shape)).encode() + array.tobytes())
+            # An array of objects holds only their addresses.
+            content = repr(array.tolist()).encode() if array.dtype.hasobject else array.tobytes()
+            running.update(repr((array.dtype, array.shape)).encode() + content)
     return running.hexdigest()
 
 
-def _with_test(train: list[Block], parts: Mapping[Any, Any], train_key: str) -> Found:
-    val = next((key for key in parts if _VALIDATION.fullmatch(str(key))), None)
-    test_key = "test" if "test" in parts else val
-    test = [_block("test", parts[test_key])] if test_key else []
-    return Found(train + test, _notes(parts, {train_key, test_key}, test_key not in ("test", None)))
-
-
-def _notes(given: Collection[Any], used: Collection[Any], val_is_test: bool) -> list[str]:
+def notes_on(given: Collection[Any], used: Collection[Any], val_is_test: bool) -> list[str]:
+    """What became of the `given` names."""
     notes = ["it has no test split, so its validation split serves as one"] * val_is_test
     if ignored := [str(name) for name in given if name not in used]:
         more = f" and {len(ignored) - 12:,} more" * (len(ignored) > 12)
@@ -169,22 +156,3 @@ def _names(owners: Any) -> Any:
 
 def _cut(part: Any, rows: slice) -> Any:
     return part if part is None or isinstance(part, str) else map_tree(lambda a: a[rows], part)
-
-
-def _is_pair(value: Any) -> bool:
-    return isinstance(value, tuple) and len(value) == 2
-
-
-def _block(split: Split, pair: Any, owner: str | None = None) -> Block:
-    if not isinstance(pair, tuple | list) or len(pair) != 2:
-        raise InputError(f"expected {FORMS}, not a {type(pair).__name__}.")
-    return Block(split, _tree(pair[0]), _tree(pair[1]), owner)
-
-
-def _tree(value: Any) -> Tree:
-    if isinstance(value, list) and 0 < len(value) < 8 and isinstance(value[0], np.ndarray):
-        value = tuple(value)  # a few arrays in a list are several inputs, as in Keras
-    try:
-        return map_tree(np.asarray, dict(value) if isinstance(value, Mapping) else value)
-    except ValueError:
-        raise InputError("its examples are of unequal lengths; pad them to one.") from None

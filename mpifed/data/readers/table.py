@@ -35,7 +35,7 @@ def read(path: Path, options: Options) -> Source:
     # How these spell their numbers must not bear on the other columns.
     unread = filter(None, (options.client_column, options.group_column, *options.drop_columns))
     loading = replace(params, categorical=(*params.categorical, *map(str, unread)))
-    rows = table.join([load.from_file(file, loading) for file in found])
+    rows = table.join([load.from_file(file, loading, options.text_column) for file in found])
     if _train_and_test(found):
         if others := [file.name for file in find(path) if file not in found]:
             note = f"read the train and test tables only, not {listing(others, 5)}"

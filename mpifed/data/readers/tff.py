@@ -38,7 +38,8 @@ def read(path: Path, options: Options) -> Source:
         container, only_digits = tff_hdf5.Container(file), "digitsonly" in file.name
     if only_digits:
         params["digits"] = True
-    config = tff_features.recognise(container.features(), params, file)
+    config = tff_features.as_texts(container.features()) if options.pretrained else None
+    config = config or tff_features.recognise(container.features(), params, file)
     for name, value in options.params.items():
         if value and name not in config.params:
             raise InputError(f"{file} holds {config.name} data, which has no parameter {name!r}.")
@@ -47,10 +48,12 @@ def read(path: Path, options: Options) -> Source:
         config.description,
         has_test="test" in container.paths,
         clients=container.clients() if config.name == "generic" else (),
+        has_texts=config.has_texts,
+        has_labels=not config.has_texts,
     )
 
 
-def _chunks(container: Container, config: tff_features.TrainerConfig) -> Iterator[Chunk]:
+def _chunks(container: Container, config: tff_features.Features) -> Iterator[Chunk]:
     for split, file in container.paths.items():
         for client, arrays in container.stream(split, config.features):
             lengths = {name: len(array) for name, array in arrays.items()}

@@ -20,16 +20,17 @@ Arrays = Mapping[str, np.ndarray]
 
 
 @dataclass(frozen=True)
-class TrainerConfig:
+class Features:
     name: str
     features: tuple[str, ...]
     convert: Callable[[Arrays], tuple[Tree, Tree]]  # raises ValueError for wrong values
     description: Description
     params: tuple[str, ...] = ()
     test_owners: bool = True
+    has_texts: bool = False
 
 
-def recognise(features: Collection[str], params: Mapping[str, Any], path: Path) -> TrainerConfig:
+def recognise(features: Collection[str], params: Mapping[str, Any], path: Path) -> Features:
     if _named("x", features) and _named("y", features):
         return _generic(features)
     if "pixels" in features and "label" in features:
@@ -48,11 +49,22 @@ def recognise(features: Collection[str], params: Mapping[str, Any], path: Path) 
     )
 
 
+def as_texts(features: Collection[str]) -> Features | None:
+    """Shakespeare or StackOverflow, for a model that brings its own tokeniser."""
+    if not (name := next((name for name in ("snippets", "tokens") if name in features), None)):
+        return None
+
+    def convert(arrays: Arrays) -> tuple[Tree, Tree]:
+        return np.array(_texts(arrays, name), object), np.zeros(len(arrays[name]))
+
+    return Features("text", (name,), convert, Description(), has_texts=True)
+
+
 def _named(role: str, features: Collection[str]) -> list[str]:
     return [role] if role in features else [f for f in features if f.startswith(f"{role}.")]
 
 
-def _generic(features: Collection[str]) -> TrainerConfig:
+def _generic(features: Collection[str]) -> Features:
     inputs, outputs = _named("x", features), _named("y", features)
 
     def tree(arrays: Arrays, names: list[str]) -> Tree:
@@ -60,7 +72,7 @@ def _generic(features: Collection[str]) -> TrainerConfig:
             raise ValueError(f"{wrong[0]!r} must hold numbers")
         return {name[2:]: arrays[name] for name in names} if "." in names[0] else arrays[names[0]]
 
-    return TrainerConfig(
+    return Features(
         "generic",
         (*inputs, *outputs, *(["group"] if "group" in features else [])),
         lambda arrays: (tree(arrays, inputs), tree(arrays, outputs)),
@@ -68,7 +80,7 @@ def _generic(features: Collection[str]) -> TrainerConfig:
     )
 
 
-def _emnist(digits: bool) -> TrainerConfig:
+def _emnist(digits: bool) -> Features:
     classes = 10 if digits else 62
 
     def convert(arrays: Arrays) -> tuple[Tree, Tree]:
@@ -77,10 +89,10 @@ def _emnist(digits: bool) -> TrainerConfig:
         return x[y < classes], y[y < classes]
 
     description = Description(kind="image", task="classification", num_classes=classes)
-    return TrainerConfig("EMNIST", ("pixels", "label"), convert, description, ("digits",))
+    return Features("EMNIST", ("pixels", "label"), convert, description, ("digits",))
 
 
-def _cifar100(coarse: bool) -> TrainerConfig:
+def _cifar100(coarse: bool) -> Features:
     label, classes = ("coarse_label", 20) if coarse else ("label", 100)
 
     def convert(arrays: Arrays) -> tuple[Tree, Tree]:
@@ -91,11 +103,11 @@ def _cifar100(coarse: bool) -> TrainerConfig:
         kind="image", task="classification", num_classes=classes, model="cifar-cnn"
     )
     # A test client has nothing to do with the training client of the same name.
-    return TrainerConfig("CIFAR-100", ("image", label), convert, description, ("coarse",), False)
+    return Features("CIFAR-100", ("image", label), convert, description, ("coarse",), False)
 
 
-def _shakespeare() -> TrainerConfig:
-    return TrainerConfig(
+def _shakespeare() -> Features:
+    return Features(
         "Shakespeare",
         ("snippets",),
         lambda arrays: _shifted(tokens.character_rows(_texts(arrays, "snippets"))),
@@ -103,12 +115,12 @@ def _shakespeare() -> TrainerConfig:
     )
 
 
-def _stackoverflow(counts: Path, size: int) -> TrainerConfig:
+def _stackoverflow(counts: Path, size: int) -> Features:
     if not counts.is_file():
         raise InputError(f"StackOverflow needs its vocabulary at {counts}, which is missing.")
     vocabulary = tokens.Vocabulary.from_counts(counts, size)
     short = f"{counts.name} has only {vocabulary.size:,} of the {size:,} words asked for"
-    return TrainerConfig(
+    return Features(
         "StackOverflow",
         ("tokens",),
         lambda arrays: _shifted(vocabulary.rows(_texts(arrays, "tokens"))),

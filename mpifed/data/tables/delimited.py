@@ -9,6 +9,7 @@ import io
 import itertools
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -24,20 +25,23 @@ Record = tuple[int, list[str]]  # a row's first line, and its cells
 
 _BATCH_CELLS = 20_000
 _FOOTER_ROWS = 10
+_NO_SEPARATOR = "\x1f"
 _SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t]*(?=\n)', re.IGNORECASE)
 _SUMMARY = re.compile(r"((grand |sub)?totals?|sum|summe|gesamt|mean|average):?", re.IGNORECASE)
 
 
-def parse(text: str, file: Path, params: Params) -> tuple[Table, str]:
-    """The table in a text, and its separator."""
+def parse(text: str, file: Path, params: Params, free: str | None = None) -> tuple[Table, str]:
+    """The table in a text, and its separator. The column of `free` text is not tidied."""
     declared = _SEP_LINE.match(text)
     text = text[declared.end() :] if declared else text
-    if params.separator:
+    if free and names.key(text.partition("\n")[0].strip('"')) == names.key(free):
+        params, separator = replace(params, header=1), _NO_SEPARATOR  # the texts are all there is
+    elif params.separator:
         separator = layout.named_separator(params.separator)
     else:
         separator = declared[1] if declared else layout.find_separator(text)
 
-    records = _records(text, separator, file)
+    records = _records(text, separator, file, params.quotes)
     if isinstance(params.header, int):
         header_line = params.header
         records = itertools.dropwhile(lambda record: record[0] < header_line, records)
@@ -55,21 +59,34 @@ def parse(text: str, file: Path, params: Params) -> tuple[Table, str]:
     if has_header:  # files that were joined end to end repeat it
         body = (record for record in body if record[1] != first_row)
     least = max((i + 1 for i, title in enumerate(titles) if title), default=len(titles))
-    columns, lines = _columns(_without_footer(body, file, notes), len(titles), least, file)
-    table = Table(
-        _name(columns, titles, file), [str(file)], np.zeros_like(lines), lines, has_header, notes
-    )
+    cells, lines = _cells(_without_footer(body, file, notes), len(titles), least, file)
+
+    def column(position: int) -> pa.Array:
+        return cells.take(np.arange(position, len(cells), len(titles)))
+
+    tidied = [tidy(column(position)) for position in range(len(titles))]
+    positions = _name(tidied, titles, file)
+    free = names.find_if_there(free, list(positions))
+    columns = {name: column(i) if name == free else tidied[i] for name, i in positions.items()}
+    table = Table(columns, [str(file)], np.zeros_like(lines), lines, has_header, notes)
     return table, separator
 
 
-def _records(text: str, separator: str, file: Path) -> Iterator[Record]:
+def _records(text: str, separator: str, file: Path, quotes: bool) -> Iterator[Record]:
     """The rows that are not empty."""
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     if separator == " ":
         text = re.sub(r" +$", "", text, flags=re.MULTILINE)
     elif '" ' in text:
         text = re.sub(f'" +(?={re.escape(separator)}|$)', '"', text, flags=re.MULTILINE)
     lines = io.TextIOWrapper(io.BytesIO(text.encode()), encoding="utf-8", newline="\n")
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+    reader = csv.reader(
+        lines,
+        delimiter=separator,
+        skipinitialspace=True,
+        strict=True,
+        quoting=csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE,
+    )
     line = 1
     try:
         for row in reader:
@@ -79,7 +96,8 @@ def _records(text: str, separator: str, file: Path) -> Iterator[Record]:
     except csv.Error as error:
         raise InputError(
             f"{file}, line {line}: a cell's quotes are broken ({error}). "
-            "Close the quote, and double each quote inside a cell."
+            "Close the quote, and double each quote inside a cell. If quotes are plain text in "
+            f"this file, {hint('quotes=false')}."
         ) from None
 
 
@@ -107,9 +125,10 @@ def _is_footer(row: list[str], above: list[Record]) -> bool:
     return bool(_SUMMARY.fullmatch(first)) or (is_remark and not layout.is_number(first))
 
 
-def _columns(
+def _cells(
     records: Iterable[Record], width: int, least: int, file: Path
-) -> tuple[list[pa.Array], np.ndarray]:
+) -> tuple[pa.Array, np.ndarray]:
+    """All cells, row by row, and each row's line."""
     batches, lines = [], []
     cells: list[str] = []
     for line, row in records:
@@ -128,15 +147,14 @@ def _columns(
             cells = []
     if not lines:
         raise InputError(f"{file} has a header but no rows.")
-    flat = pa.concat_arrays([*batches, pa.array(cells, TEXT)])
-    return [tidy(flat.take(np.arange(i, len(flat), width))) for i in range(width)], np.array(lines)
+    return pa.concat_arrays([*batches, pa.array(cells, TEXT)]), np.array(lines)
 
 
-def _name(columns: list[pa.Array], titles: list[str], file: Path) -> dict[str, pa.Array]:
-    """Columns by name, or by position if there are no names, without the empty margins."""
+def _name(columns: list[pa.Array], titles: list[str], file: Path) -> dict[str, int]:
+    """The columns' positions by name, without the empty margins. Without names, they count."""
     used = [i for i, cells in enumerate(columns) if titles[i] or not among(cells, [""]).all()]
     if not any(titles):
-        return {str(i): cells for i, cells in enumerate(columns[: used[-1] + 1])}
+        return {str(i): i for i in range(used[-1] + 1)}
     titles = [titles[i] or f"Unnamed: {position}" for position, i in enumerate(used)]
     names.check_distinct(titles, str(file))
-    return {title: columns[i] for title, i in zip(titles, used, strict=True)}
+    return dict(zip(titles, used, strict=True))

@@ -3,7 +3,7 @@
 An encoder holds `format`, `columns` (all names, in the table's order), `label`, `missing`,
 `decimal`, `categorical`, `fitted_on` (train or test) and `features`: a rule for each column used.
 A rule has a `name`, and either `mean`, `deviation` and `indicator`, or `categories` ("" is the
-missing one) and `verbatim`.
+missing one) and `verbatim`. In place of rules, `text` may name a column of free text.
 """
 
 import os
@@ -22,26 +22,27 @@ from mpifed.data.tables.table import Table
 if TYPE_CHECKING:
     import pandas as pd
 
-FORMAT = 1
+FORMAT = 2  # of an encoder with `text`; all others still have format 1
 
 Rule = Mapping[str, Any]
 
 
 def encode(encoder: Mapping[str, Any], rows: "pd.DataFrame | str | os.PathLike[str]") -> np.ndarray:
-    """The float32 features of new rows: a DataFrame, or the path of a table."""
+    """The float32 features, or the texts, of new rows: a DataFrame, or the path of a table."""
     check_format(encoder["format"], FORMAT, "the table's encoder")
-    rules = encoder["features"]
+    rules, text = encoder["features"], encoder.get("text")
     used = {rule["name"] for rule in rules}
     unused = [name for name in encoder["columns"] if name not in used and not name.isdigit()]
     as_text = (*encoder["categorical"], *unused)
     params = Params(decimal=encoder["decimal"], categorical=as_text)
     if isinstance(rows, str | os.PathLike):
-        table = load.from_file(Path(rows), params)
+        table = load.from_file(Path(rows), params, text)
     elif hasattr(rows, "columns"):
-        table = load.from_frame(rows, params)
+        table = load.from_frame(rows, params, text)
     else:
         raise InputError(f"Rows must be a DataFrame or a table's path, not {type(rows).__name__}.")
-    return Features(rules, _align(table, encoder), encoder["missing"]).of(np.arange(len(table)))
+    features = features_of(_align(table, encoder), rules, text, encoder["missing"])
+    return features.of(np.arange(len(table)))
 
 
 def width(rule: Rule) -> int:
@@ -72,6 +73,24 @@ class Features:
         return features
 
 
+class Texts:
+    """A table's column of free text."""
+
+    width = 1024  # about as much room as so many features
+
+    def __init__(self, table: Table, name: str) -> None:
+        self._cells = table.columns[name]
+
+    def of(self, rows: np.ndarray) -> np.ndarray:
+        return self._cells.take(rows).to_numpy(zero_copy_only=False)
+
+
+def features_of(
+    table: Table, rules: Sequence[Rule], text: str | None, missing: Sequence[str]
+) -> Features | Texts:
+    return Features(rules, table, missing) if text is None else Texts(table, text)
+
+
 def _parse(rule: Rule, table: Table, missing: Sequence[str]) -> np.ndarray:
     """A column's numbers, or its places among the rule's categories with -1 for a new one."""
     if "categories" not in rule:
@@ -95,7 +114,8 @@ def _align(table: Table, encoder: Mapping[str, Any]) -> Table:
         )
     by_key = {names.key(name): name for name in known}
     table = table.named([by_key.get(names.key(name), name) for name in table.columns])
-    if lacking := [r["name"] for r in encoder["features"] if r["name"] not in table.columns]:
+    needed = [encoder["text"]] if "text" in encoder else [r["name"] for r in encoder["features"]]
+    if lacking := [name for name in needed if name not in table.columns]:
         raise InputError(
             f"{table} lacks columns that the model needs: {names.listing(lacking)}. "
             f"It has: {names.listing(list(table.columns))}."

@@ -60,7 +60,9 @@ def _rule(train: Table, name: str, roles: Roles, notes: list[str]) -> dict[str, 
         if guesses.are_dates(present):
             raise _Useless("dates or times (turn them into numbers, such as an age, to use them)")
         if guesses.are_too_varied(present):
-            raise _Useless(f"ids or free text ({hint('categorical=[NAME]')} to use one)")
+            raise _Useless(
+                f"ids or free text (give --text-column, or {hint('categorical=[NAME]')})"
+            )
         if guesses.is_named_as_id(name) and len(present.unique()) > guesses.FEW:
             raise _Useless(f"ids ({hint('categorical=[NAME]')} to use one)")
     found = roles.categories(train, name)

@@ -16,26 +16,27 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
-def from_file(file: Path, params: Params) -> Table:
+def from_file(file: Path, params: Params, text: str | None = None) -> Table:
+    """The column of free `text` stays as it is written."""
     if files.is_parquet(file):
-        return _from_parquet(file, params)
-    table, separator = delimited.parse(files.read_text(file, params.encoding), file, params)
+        return _from_parquet(file, params, text)
+    table, separator = delimited.parse(files.read_text(file, params.encoding), file, params, text)
     # Semicolons are what spreadsheets write where 1.234 is a thousand and more.
     usual: Mark | None = None if separator == ";" else "point"
-    return numbers.respell(table, _text_columns(table, params), params.decimal, usual)
+    return numbers.respell(table, _text_columns(table, params, text), params.decimal, usual)
 
 
-def from_frame(frame: "pd.DataFrame", params: Params) -> Table:
+def from_frame(frame: "pd.DataFrame", params: Params, text: str | None = None) -> Table:
     columns = []
     for _, series in frame.items():
         try:
             columns.append(pa.chunked_array([pa.array(series, from_pandas=True)]))
         except (pa.ArrowException, TypeError, OverflowError):  # numbers and words in one column
             columns.append(pa.chunked_array([series.map(str).where(series.notna(), "").tolist()]))
-    return _from_arrow(list(map(str, frame.columns)), columns, "the DataFrame", params)
+    return _from_arrow(list(map(str, frame.columns)), columns, "the DataFrame", params, text)
 
 
-def _from_parquet(file: Path, params: Params) -> Table:
+def _from_parquet(file: Path, params: Params, text: str | None) -> Table:
     import pyarrow.parquet as pq
 
     try:
@@ -51,18 +52,19 @@ def _from_parquet(file: Path, params: Params) -> Table:
         raise InputError(f"{file} has no rows.")
     indexes = [name for name in content.column_names if name.startswith("__index_level_")]
     content = content.drop_columns(indexes)
-    return _from_arrow(content.column_names, content.columns, str(file), params)
+    return _from_arrow(content.column_names, content.columns, str(file), params, text)
 
 
 def _from_arrow(
-    titles: list[str], columns: list[pa.ChunkedArray], source: str, params: Params
+    titles: list[str], columns: list[pa.ChunkedArray], source: str, params: Params, text: str | None
 ) -> Table:
     titles = [tidy_text(title) for title in titles]
     names.check_distinct(titles, source)
-    cells, typed, notes = {}, [], []
+    cells, typed, notes, free = {}, [], [], names.find_if_there(text, titles)
     for title, column in zip(titles, columns, strict=True):
         try:
-            cells[title] = tidy(column.cast(TEXT).combine_chunks())
+            written = column.cast(TEXT).combine_chunks()
+            cells[title] = written.fill_null("") if title == free else tidy(written)
         except pa.ArrowException:
             cells[title] = tidy(pa.nulls(len(column)))
             notes.append(f"read {title!r} as empty: its type, {column.type}, is not supported")
@@ -71,9 +73,12 @@ def _from_arrow(
     rows = np.arange(len(columns[0]) if columns else 0)
     has_header = titles != [str(i) for i in range(len(titles))]
     table = Table(cells, [source], np.zeros_like(rows), -1 - rows, has_header, notes)
-    return numbers.respell(table, typed + _text_columns(table, params), params.decimal, "point")
+    return numbers.respell(
+        table, typed + _text_columns(table, params, text), params.decimal, "point"
+    )
 
 
-def _text_columns(table: Table, params: Params) -> list[str]:
+def _text_columns(table: Table, params: Params, text: str | None) -> list[str]:
     wanted = set(map(names.key, params.categorical + params.verbatim))
-    return [name for name in table.columns if names.key(name) in wanted]
+    free = names.find_if_there(text, list(table.columns))
+    return [name for name in table.columns if names.key(name) in wanted or name == free]

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Sequence
+from contextlib import suppress
 
 from mpifed.core.errors import InputError, suggest
 from mpifed.data.tables.params import hint
@@ -46,6 +47,12 @@ def find(wanted: str, names: Sequence[str], what: str) -> str:
     close = suggest(wanted.strip(), names)
     advice = close if close.startswith("Did") else f"The columns are: {listing(names)}."
     raise InputError(f"{problem} {advice}")
+
+
+def find_if_there(wanted: str | None, names: Sequence[str]) -> str | None:
+    with suppress(InputError):
+        return None if wanted is None else find(wanted, names, "")
+    return None
 
 
 def check_distinct(names: Sequence[str], source: str) -> None:

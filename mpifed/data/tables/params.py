@@ -13,6 +13,7 @@ class Params:
     separator: str | None = None  # a character, or its name
     decimal: Mark | None = None
     header: Literal["none"] | Count | None = None  # the line that holds the names
+    quotes: bool = True  # whether they enclose cells
     encoding: str | None = None
     missing: tuple[str, ...] = ()  # more spellings of a missing value
     categorical: tuple[str, ...] = ()  # columns that hold categories, whatever they look like

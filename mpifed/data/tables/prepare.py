@@ -52,7 +52,7 @@ def prepare(
     if options.held_out is not None:
         fitted[np.flatnonzero(fitted)[options.held_out]] = False
     rules, scale = options.fit or _fit(table, fitted, labels, roles, options, notes)
-    features = encoder.Features(rules, table, roles.missing)
+    features = encoder.features_of(table, rules, roles.text, roles.missing)
     y = _scaled(labels, scale)
     description = Description(
         kind="table",
@@ -61,7 +61,8 @@ def prepare(
         class_names=labels.class_names,
         target_scale=scale,
         encoder={
-            "format": encoder.FORMAT,
+            "format": encoder.FORMAT if roles.text else 1,
+            **({"text": roles.text} if roles.text else {}),
             "columns": list(table.columns),
             "label": roles.label,
             "missing": list(roles.missing),
@@ -73,7 +74,8 @@ def prepare(
         notes=notes,
     )
     chunks = _chunks(features, y, test, owners, groups)
-    return Source(chunks, description, len(table), clients=owners.names if owners else ())
+    clients, has_labels = owners.names if owners else (), roles.label is not None
+    return Source(chunks, description, len(table), True, clients, bool(roles.text), has_labels)
 
 
 def _labelled(table: Table, roles: Roles, notes: list[str]) -> Table:
@@ -183,9 +185,13 @@ def _fit(
     notes: list[str],
 ) -> Fit:
     seen = table.keep(rows)
-    left_out = ids.named_ids(seen, roles) if options.group_ids else []
-    rules, decisions = fitting.fit(seen, roles, left_out)
-    notes += decisions
+    rules: list[encoder.Rule] = []
+    if roles.text is None:
+        left_out = ids.named_ids(seen, roles) if options.group_ids else []
+        rules, decisions = fitting.fit(seen, roles, left_out)
+        notes += decisions
+    elif others := [name for name in roles.features if name != roles.text]:
+        notes.append(f"the model reads {roles.text!r} alone, not {names.listing(others, 10)}")
     if labels.task != "regression":
         return Fit(rules, None)
     y = labels.values[rows]
@@ -201,7 +207,7 @@ def _scaled(labels: target.Target, scale: tuple[float, float] | None) -> np.ndar
 
 
 def _chunks(
-    features: encoder.Features,
+    features: encoder.Features | encoder.Texts,
     y: np.ndarray,
     test: np.ndarray,
     owners: _Owners | None,

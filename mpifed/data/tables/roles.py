@@ -12,7 +12,8 @@ from mpifed.data.tables.table import Table
 
 @dataclass(frozen=True)
 class Roles:
-    label: str
+    label: str | None  # only texts may lack one
+    text: str | None
     client: str | None
     group: str | None
     split: str | None
@@ -45,22 +46,25 @@ def assign(table: Table, options: Options, params: Params) -> Roles:
     def find_if_given(wanted: str | None, flag: str) -> str | None:
         return None if wanted is None else find(wanted, flag)
 
-    if len(titles) == 1:
+    if len(titles) == 1 and options.text_column is None:
         raise InputError(
             f"{table} has a single column. If it should have more, {hint('separator=CHARACTER')}."
         )
-    if options.label_column is None:
+    if options.label_column is None and options.text_column is None:
         unnamed = "" if table.has_header else " (it has no header; -1 is the last)"
         raise InputError(
             f"{table} is a table: say what to predict with --label-column. "
             f"Its columns{unnamed} are: {names.listing(titles)}."
         )
-    label = find(options.label_column, "--label-column")
+    label = find_if_given(options.label_column, "--label-column")
+    text = find_if_given(options.text_column, "--text-column")
     client = find_if_given(options.client_column, "--client-column")
     group = find_if_given(options.group_column, "--group-column")
     split = find_if_given(options.split_column, "--split-column")
     dropped = {find(name, "--drop-columns") for name in options.drop_columns}
-    if label in {group, split, *dropped}:
+    if text is not None and text in {label, client, group, split, *dropped}:
+        raise InputError(f"{text!r} is the --text-column, so it can have no other role.")
+    if label is not None and label in {group, split, *dropped}:
         raise InputError(
             f"{label!r} is the label, so it cannot also be dropped, or name groups or splits."
         )
@@ -68,6 +72,7 @@ def assign(table: Table, options: Options, params: Params) -> Roles:
     verbatim = {find(name, "verbatim") for name in params.verbatim}
     return Roles(
         label,
+        text,
         client,
         group,
         split,

@@ -27,18 +27,21 @@ class Target:
 
 
 def unlabelled(table: Table, roles: Roles) -> np.ndarray:
-    if (values := _numbers(table, roles)) is not None:
+    if roles.label is None:
+        return np.zeros(len(table), bool)
+    if (values := _numbers(table, roles, roles.label)) is not None:
         return np.isnan(values)
     return roles.categories(table, roles.label).absent
 
 
 def read(table: Table, roles: Roles, task: Task | None) -> Target:
-    label = roles.label
-    values = _numbers(table, roles)
+    if (label := roles.label) is None:
+        return Target("classification", np.zeros(len(table), np.int32), None, [])
+    values = _numbers(table, roles, label)
     if task == "regression" and values is None:
         raise InputError(f"--task regression needs numbers, but {label!r} of {table} is text.")
     if values is None:
-        classes, codes, notes = _classes_of_words(table, roles)
+        classes, codes, notes = _classes_of_words(table, roles, label)
         count = len(classes)
     else:
         distinct, codes = np.unique(values, return_inverse=True)
@@ -71,18 +74,20 @@ def read(table: Table, roles: Roles, task: Task | None) -> Target:
     return Target(task, codes.astype(np.int32), classes, notes)
 
 
-def _numbers(table: Table, roles: Roles) -> np.ndarray | None:
-    if roles.label in roles.categorical:
+def _numbers(table: Table, roles: Roles, label: str) -> np.ndarray | None:
+    if label in roles.categorical:
         return None
-    return numbers.if_numeric(table, roles.label, roles.missing)
+    return numbers.if_numeric(table, label, roles.missing)
 
 
-def _classes_of_words(table: Table, roles: Roles) -> tuple[list[str], np.ndarray, list[str]]:
-    found = roles.categories(table, roles.label)
+def _classes_of_words(
+    table: Table, roles: Roles, label: str
+) -> tuple[list[str], np.ndarray, list[str]]:
+    found = roles.categories(table, label)
     classes, codes = found.names, found.codes
     if len(classes) == 2 and _polarity(found.keys[0]) > _polarity(found.keys[1]):
         classes, codes = classes[::-1], 1 - codes
-    return classes, codes, found.notes(roles.label)
+    return classes, codes, found.notes(label)
 
 
 def _polarity(word: str) -> int:

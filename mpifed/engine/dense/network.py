@@ -57,6 +57,7 @@ class Network:
     head: Head
     rescaling: tuple[float, float] = (1.0, 0.0)
     class_weights: np.ndarray | None = None
+    order: np.ndarray | None = None  # the model's place for each weight, unless it is the same
 
     @property
     def tensor_sizes(self) -> list[int]:

@@ -1,25 +1,38 @@
 """The Trainer that takes the dense shortcut, and leaves the rest to a back end's."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Protocol
 
 import numpy as np
 
-from mpifed.core.layout import Weights
+from mpifed.core.layout import Layout, Weights
 from mpifed.core.protocols import Rows
-from mpifed.core.trainer import ClientBatch, Tested, Trained, Trainer, Wanted
+from mpifed.core.trainer import ClientBatch, GradientCorrection, Tested, Trained, Trainer, Wanted
+from mpifed.engine.config import TrainerConfig
 from mpifed.engine.dense.network import Network
-from mpifed.engine.dense.recognition import network_of
 from mpifed.engine.dense.training import blas_repeats, clients_at_once, train
-from mpifed.engine.keras.optimizers import is_plain_sgd
-from mpifed.engine.keras.trainer import KerasTrainer
 
 
-def with_dense_shortcut(trainer: KerasTrainer) -> Trainer:
+class Backend(Trainer, Protocol):
+    """A back end's Trainer, which can tell whether the shortcut suits it."""
+
+    config: TrainerConfig
+    layout: Layout
+
+    def dense_network(self) -> Network | None: ...
+
+    def takes_plain_sgd(self) -> bool: ...
+
+    def load(self, weights: Weights, traces: bool = True) -> None: ...
+
+
+def with_dense_shortcut(trainer: Backend) -> Trainer:
     config = trainer.config
     on_one_core = not config.on_gpu and config.device.op_threads == 1 and trainer.lanes == 1
     if not (config.shortcuts and on_one_core and blas_repeats()):
         return trainer
-    network = network_of(trainer.objective.model, trainer.layout, config.problem)
+    network = trainer.dense_network()
     return DenseTrainer(network, trainer) if network else trainer
 
 
@@ -28,16 +41,16 @@ class DenseTrainer:
 
     lanes = clients_at_once = 1
 
-    def __init__(self, network: Network, backend: KerasTrainer) -> None:
+    def __init__(self, network: Network, backend: Backend) -> None:
         self._network, self._backend = network, backend
         self.step, self.weights = backend.step, backend.weights
-        self.save, self.close = backend.save, backend.close
+        self.save, self.saved_as, self.close = backend.save, backend.saved_as, backend.close
         self.compiled_metrics = backend.compiled_metrics
-        model, config = backend.objective.model, backend.config
-        is_plain = is_plain_sgd(backend.make_optimizer(model), model.trainable_weights)
-        self._trains = is_plain and not config.rule
+        self._trains = backend.takes_plain_sgd() and not backend.config.rule
         if self._trains:
-            self.clients_at_once = clients_at_once(backend.layout.size, config.batch_size)
+            self.clients_at_once = clients_at_once(backend.layout.size, backend.config.batch_size)
+        self._back = None if network.order is None else np.argsort(network.order)
+        self._latest: tuple[np.ndarray | None, Any] = (None, None)
 
     def describe(self) -> str:
         return self._backend.describe() + " with the dense shortcut in NumPy" * self._trains
@@ -46,14 +59,30 @@ class DenseTrainer:
         self._backend.load(weights, traces=not self._trains)
 
     def train(self, clients: ClientBatch, wanted: Wanted) -> Trained:
-        if self._trains:
-            return train(self._network, clients, wanted)
-        return self._backend.train(clients, wanted)
+        if not self._trains:
+            return self._backend.train(clients, wanted)
+        terms = clients.correction.terms.items()
+        vectors = {k: v if k == "mu" else _reordered(v, self._network.order) for k, v in terms}
+        start, correction = self._for_network(clients.start), GradientCorrection(**vectors)
+        trained = train(self._network, replace(clients, start=start, correction=correction), wanted)
+        updates = {k: _reordered(update, self._back) for k, update in trained.updates.items()}
+        return replace(trained, total=_reordered(trained.total, self._back), updates=updates)
 
     def evaluate(
         self, weights: Sequence[np.ndarray], pieces: Sequence[Rows], predicts: bool
     ) -> list[Tested]:
         if self.compiled_metrics:
             return self._backend.evaluate(weights, pieces, predicts)
-        results = map(self._network.evaluate, weights, (piece.read() for piece in pieces))
+        batches = (piece.read() for piece in pieces)
+        results = map(self._network.evaluate, map(self._for_network, weights), batches)
         return [Tested(scores, own if predicts else None) for scores, own in results]
+
+    def _for_network(self, flat: np.ndarray) -> np.ndarray:
+        """A round's weights are reordered only once."""
+        if (latest := self._latest)[0] is not flat:
+            latest = self._latest = flat, _reordered(flat, self._network.order)
+        return latest[1]
+
+
+def _reordered(vectors: Any, order: np.ndarray | None) -> Any:
+    return vectors if vectors is None or order is None else vectors.take(order, -1)

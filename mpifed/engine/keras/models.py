@@ -29,6 +29,8 @@ def build_model(spec: Spec, problem: Problem) -> keras.Model:
             model = load_model(Path(spec.name))
         else:
             model = MODELS.make(spec)(input_shape, num_classes)
+    if not isinstance(model, keras.Model) and hasattr(model, "named_parameters"):
+        raise InputError(f"{spec} returns a PyTorch module, so it needs --backend torch.")
     if not isinstance(model, keras.Model):
         raise InputError(f"{spec} must return a Keras model, not {type(model).__name__}.")
     if type(model).train_step is not keras.Model.train_step:

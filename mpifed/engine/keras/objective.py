@@ -56,7 +56,7 @@ class Objective:
         self.outputs = [
             Output.probe(
                 head,
-                np.asarray(values[place], np.float32),
+                ops.convert_to_numpy(ops.cast(values[place], "float32")),
                 tuple(labels.shape),
                 given[place],
                 functools.partial(self._ends_in_sigmoid, x, place, values[place]),
@@ -121,7 +121,7 @@ class Objective:
         return scores, RowOutputs(predictions, masks, outputs, targets)
 
     def test_sample(self) -> RowOutputs:
-        return tree.map_structure(np.asarray, self.test(*self._sample)[1])
+        return tree.map_structure(ops.convert_to_numpy, self.test(*self._sample)[1])
 
     def written_by_training(self) -> set[int]:
         """The ids of the variables that the model itself assigns in a step of training."""

@@ -11,9 +11,8 @@ from mpifed.core.errors import InputError, suggest
 from mpifed.core.specs import Spec
 from mpifed.core.user_code import blame
 
-_KERAS_CLASSES = (
-    "SGD Adam AdamW Adadelta Adafactor Adagrad Adamax Ftrl Lamb Lion Muon Nadam RMSprop".split()
-)
+_CLASSES = "SGD Adam AdamW Adadelta Adafactor Adagrad Adamax Ftrl Lamb Lion Muon Nadam RMSprop"
+CLASSES = {name.lower(): name for name in _CLASSES.split()}
 _NOT_EXTRAS = ("name", "learning_rate", "ema_momentum")
 
 
@@ -27,17 +26,10 @@ def _factory(class_name: str) -> Callable[..., Any]:
             raise InputError(f"{class_name} has no parameter {key!r}. {suggest(key, known)}")
         return optimizer_class(**params)
 
-    make.__doc__ = f"keras.optimizers.{class_name}, with any of its parameters."
     return make
 
 
-OPTIMIZERS: Catalog[Any] = Catalog("optimiser", {n.lower(): _factory(n) for n in _KERAS_CLASSES})
-
-
-def check_optimizer(spec: Spec) -> None:
-    OPTIMIZERS.check(spec)
-    if not spec.file and spec.params.keys() & {"lr", "learning_rate"}:
-        raise InputError("give the learning rate with --lr, not as a parameter.")
+OPTIMIZERS: Catalog[Any] = Catalog("Keras optimiser", {k: _factory(n) for k, n in CLASSES.items()})
 
 
 def make_optimizer(

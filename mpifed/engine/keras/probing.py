@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import keras
@@ -12,16 +13,25 @@ from keras import ops, tree
 from keras.src.backend.common import global_state
 
 from mpifed.core.protocols import Problem
-from mpifed.core.settings import TargetScaling
+from mpifed.core.settings import Channels, TargetScaling
 from mpifed.core.specs import Spec
 from mpifed.core.trees import Tree, leaves, map_tree
+from mpifed.engine import scaling
 from mpifed.engine.keras import models
 
-_BYTE_SCALE = 16  # halfway from 1 to 255, by ratio
-_HUGE_WEIGHT, _UNBOUNDED = 1e12, 1e9
-_DRAWS = 24
-_FAR_OFF = 3  # deviations
 _SCALING_LAYERS = (keras.layers.Rescaling, keras.layers.Normalization)
+
+
+class KerasProbe:
+    """A `scaling.Probe` of a Keras model."""
+
+    channels: Channels | None = None
+
+    def __init__(self, model: keras.Model, x: Tree) -> None:
+        self.takes_integers = partial(takes_integers, model, x)
+        self.scales_pixels = partial(scales_pixels, model, x)
+        self.centres_inputs = partial(centres_inputs, model, x)
+        self.target_scaling = partial(target_scaling, model, x)
 
 
 @contextmanager
@@ -45,20 +55,7 @@ def takes_integers(model: keras.Model, x: Tree) -> bool:
 
 
 def scales_pixels(model: keras.Model, x: Tree) -> bool:
-    """Whether pixels from 0 to 1 would reach its first weights shrunk again, or far off centre.
-
-    That finds Rescaling and Normalization at any depth, and arithmetic such as `preprocess_input`.
-    """
-
-    def with_images_at(level: int) -> Tree:
-        is_alone = len(leaves(x)) == 1
-        return map_tree(lambda a: np.full_like(a, level * (is_alone or a.ndim == 4)), x)
-
-    black, white = (_inputs_of_weights(model, with_images_at(level)) for level in (0, 1))
-    for (_, dark), (_, light) in zip(black, white, strict=False):
-        if dark.shape == light.shape and (gain := np.abs(light - dark).max(initial=0)) > 0:
-            return bool(gain < 1 / _BYTE_SCALE or np.abs(dark).min() > _BYTE_SCALE * gain)
-    return False
+    return scaling.scales_pixels(lambda x: [call[1] for call in _inputs_of_weights(model, x)], x)
 
 
 def centres_inputs(model: keras.Model, x: Tree) -> bool:
@@ -66,7 +63,7 @@ def centres_inputs(model: keras.Model, x: Tree) -> bool:
     layer, _ = next(iter(_calls(model, x)), (None, None))
     if not isinstance(layer, keras.layers.Normalization):
         return False
-    return bool(np.abs(np.asarray(layer.mean)).max() > _FAR_OFF)
+    return bool(np.abs(ops.convert_to_numpy(layer.mean)).max() > scaling.FAR_OFF)
 
 
 def target_scaling(model: keras.Model, x: Tree) -> TargetScaling:
@@ -76,10 +73,7 @@ def target_scaling(model: keras.Model, x: Tree) -> TargetScaling:
         return "standardize"
     if _scales_its_output(model, x) or not _ignores_a_shift(getattr(model, "loss", None)):
         return "none"
-    low, high = _output_range(model, x)
-    if high < _UNBOUNDED:
-        return "none"
-    return "standardize" if low < -_UNBOUNDED else "divide"
+    return scaling.by_range(_outputs_under_huge_weights(model, x))
 
 
 def _forward(model: keras.Model, x: Tree, call: Callable[..., Any] | None = None) -> Any:
@@ -107,7 +101,9 @@ def _calls(model: keras.Model, x: Tree) -> list[tuple[keras.Layer, np.ndarray]]:
     def recording(layer: keras.Layer, call: Callable[..., Any]) -> Callable[..., Any]:
         def recorded(*args: Any, **kwargs: Any) -> Any:
             if args and not inside:
-                calls.append((layer, np.asarray(tree.flatten(args)[0], np.float32)))
+                calls.append(
+                    (layer, ops.convert_to_numpy(tree.flatten(args)[0]).astype(np.float32))
+                )
             inside.append(layer)
             try:
                 return call(*args, **kwargs)
@@ -140,34 +136,28 @@ def _scales_its_output(model: keras.Model, x: Tree) -> bool:
     return any(isinstance(layer, _SCALING_LAYERS) for layer, _ in _calls(model, x)[-1:])
 
 
-def _output_range(model: keras.Model, x: Tree) -> tuple[float, float]:
+def _outputs_under_huge_weights(model: keras.Model, x: Tree) -> np.ndarray:
     """What comes out when the weights that lead to a single unit are huge."""
     rng, weights = np.random.default_rng(0), model.trainable_variables
     is_last = [tuple(weight.shape)[-1:] == (1,) for weight in weights]
     if not any(is_last):
-        return -math.inf, math.inf
+        return np.empty(0)
     others = [variable.value for variable in model.non_trainable_variables]
 
     def call(inputs: Tree, training: bool) -> Any:
         drawn = [
-            _HUGE_WEIGHT * rng.normal(size=weight.shape) if last else weight.value
+            scaling.HUGE_WEIGHT * rng.normal(size=weight.shape) if last else weight.value
             for weight, last in zip(weights, is_last, strict=True)
         ]
         return model.stateless_call(drawn, others, inputs, training=training)[0]
 
     x = map_tree(lambda a: rng.normal(size=a.shape).astype(a.dtype), x)
-    values = np.array([tree.flatten(_forward(model, x, call))[0] for _ in range(_DRAWS)], float)
-    values = values[~np.isnan(values)]
-    return (values.min(), values.max()) if values.size else (-math.inf, math.inf)
+    outputs = (tree.flatten(_forward(model, x, call))[0] for _ in range(scaling.DRAWS))
+    return np.array(list(map(ops.convert_to_numpy, outputs)), float)
 
 
 def _ignores_a_shift(loss: Any) -> bool:
-    """Whether it goes by the error alone, unlike a Poisson, logarithmic or relative loss."""
     if not (given := [own for own in tree.flatten(loss) if own is not None]):
         return True
-    function, y = keras.losses.get(given[0]), np.array([[0.25], [0.75], [0.5]], np.float32)
-    values = [
-        np.asarray(function(*map(ops.convert_to_tensor, (y + shift, y[::-1] + shift))))
-        for shift in (0, -1024, 1024)
-    ]
-    return all(np.allclose(value, values[0], rtol=1e-2) for value in values)
+    function = keras.losses.get(given[0])
+    return scaling.ignores_a_shift(lambda *pair: function(*map(ops.convert_to_tensor, pair)))

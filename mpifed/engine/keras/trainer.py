@@ -16,6 +16,7 @@ from mpifed.core.protocols import Batch, Rows, Scores
 from mpifed.core.trainer import (
     ClientBatch,
     GradientCorrection,
+    ModelFormat,
     OptimizerState,
     Stepped,
     Tested,
@@ -24,10 +25,12 @@ from mpifed.core.trainer import (
 )
 from mpifed.core.user_code import blame
 from mpifed.engine.config import TrainerConfig
+from mpifed.engine.dense.network import Network
 from mpifed.engine.keras import models, sizes
 from mpifed.engine.keras.compiled_metrics import CompiledMetrics, compiled_metrics_of
 from mpifed.engine.keras.objective import Objective, RowOutputs
-from mpifed.engine.keras.optimizers import make_optimizer
+from mpifed.engine.keras.optimizers import is_plain_sgd, make_optimizer
+from mpifed.engine.keras.recognition import network_of
 from mpifed.engine.sums import with_huge_updates
 
 
@@ -35,12 +38,15 @@ class KerasTrainer(ABC):
     """A Trainer, less the compiled loops that each back end writes."""
 
     lanes = clients_at_once = 1
+    saved_as: ModelFormat = "keras"
 
     def __init__(self, config: TrainerConfig, compute_capability: float | None) -> None:
         """`compute_capability` is that of an NVIDIA GPU."""
         self.config, self._policy = config, None
         if config.precision == "mixed":  # bfloat16 needs no loss scaling, but came with Ampere
             self._policy = "mixed_float16" if (compute_capability or 8) < 8 else "mixed_bfloat16"
+        if config.loss:
+            raise InputError("--loss is for PyTorch modules. Compile a Keras model with its loss.")
         self.objective = self._build(0)
         model = self.objective.model
         sizes.check_model(model, config)
@@ -106,6 +112,13 @@ class KerasTrainer(ABC):
     def save(self, flat: np.ndarray, path: str) -> None:
         models.set_weights(self.objective.model, replace(self._loaded, flat=flat).arrays())
         self.objective.model.save(path)
+
+    def dense_network(self) -> Network | None:
+        return network_of(self.objective.model, self.layout, self.config.problem)
+
+    def takes_plain_sgd(self) -> bool:
+        model = self.objective.model
+        return is_plain_sgd(self.make_optimizer(model), model.trainable_weights)
 
     def make_optimizer(self, model: keras.Model) -> Any:
         is_half = model.dtype_policy.name == "mixed_float16"

@@ -41,6 +41,9 @@ class Evaluation:
     ) -> None:
         self._data, self._head, self._goal = data, data.train.head, goal
         self._metrics = {metrics.name_of(s): metrics.make_metric(s) for s in settings.metrics}
+        self._has_perplexity = metrics.PERPLEXITY in settings.metrics
+        if self._has_perplexity:  # it needs no predictions
+            del self._metrics[metrics.PERPLEXITY.name]
         self.compiled: ModelMetrics | None = None  # set once there is a model
         # Private layers are fitted to one client, and so are tested on its own rows.
         self._own_tests = data.test_rows() if has_private_layers else {}
@@ -54,7 +57,8 @@ class Evaluation:
         output_bytes = 4 * leaves(sample.y)[0][0].size * self._head.size
         row_bytes = output_bytes + sum(array[0].nbytes for array in leaves(sample.x))
         most = _MAX_PIECE_IMAGES if data.has_pixels() else _MAX_PIECE_ROWS
-        self._piece_rows = min(most, max(1, _MAX_PIECE_BYTES // row_bytes))
+        least = batch_size if data.store.description.tokenizer else 1  # most of a text's row pads
+        self._piece_rows = min(most, max(least, _MAX_PIECE_BYTES // row_bytes))
         self.test_pieces = self._cut("test", None, len(data.store.test))
         self._goal_pieces = self._cut("attack", None, len(goal.rows) if goal else 0)
         self.pieces = self.test_pieces + self._goal_pieces
@@ -128,6 +132,8 @@ class Evaluation:
         scores = {"loss": sums.loss}
         if self._head.task != "regression":
             scores["accuracy"] = sums.accuracy
+        if self._has_perplexity:
+            scores[metrics.PERPLEXITY.name] = metrics.perplexity_of(sums.loss)
         if self.compiled:
             scores |= self.compiled.results([np.asarray(own.metric_state) for _, own in pool])
         if self._metrics:

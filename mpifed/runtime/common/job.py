@@ -9,7 +9,7 @@ from mpifed.cluster.placement import Place
 from mpifed.cluster.world import World
 from mpifed.core.layout import Layout, Weights
 from mpifed.core.settings import Settings
-from mpifed.core.trainer import Trainer
+from mpifed.core.trainer import ModelFormat, Trainer
 from mpifed.data.federation import Federation
 from mpifed.methods.privacy.central import CentralDP
 from mpifed.results.checkpoints import Checkpoint
@@ -37,6 +37,7 @@ class Job:
     rounds_done: int
     stored: Checkpoint  # only rank 0 has its state
     folder: Path
+    saved_as: ModelFormat
     pipelines: Sequence[Pipeline] = ()  # made from the rest, by `with_pipelines`
 
     @property

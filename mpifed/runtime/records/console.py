@@ -17,6 +17,7 @@ from mpifed.core.terminal import terminal_width
 from mpifed.data.summary import headlines
 from mpifed.engine.backends import TITLES
 from mpifed.methods.privacy.central import CentralDP
+from mpifed.results.folder import MODEL_FILES
 from mpifed.runtime.setup.resolve import ResolvedRun
 
 Row = Mapping[str, Any]
@@ -81,7 +82,8 @@ class Console:
             self.note(f"the schedule ends at round {end}; later rounds keep its last rate.")
         for concern in concerns:
             self.say(f"warning: {concern}")
-        self.say(f"loading {TITLES[settings.backend]} and compiling the model ...")
+        work = "building" if settings.backend == "torch" else "compiling"
+        self.say(f"loading {TITLES[settings.backend]} and {work} the model ...")
 
     def describe_engine(
         self, settings: Settings, description: str, places: Sequence[Place], cohort: int
@@ -157,8 +159,8 @@ class Console:
         if (own := manifest["privacy"]) and "epsilon" in row:
             self.say(f"privacy  {_guarantee(row['epsilon'], own)}")
         if best := manifest["best"]:
-            column = settings.keep_best
-            self.say(f"best     {column} {best[column]:.4f} in round {best['round']}: best.keras")
+            column, file = settings.keep_best, MODEL_FILES[manifest["saved_as"]].best
+            self.say(f"best     {column} {best[column]:.4f} in round {best['round']}: {file}")
         self.say(f"weights  sha256 {manifest['weights_sha256']}")
         if manifest["diverged"]:
             self.note(f"{manifest['diverged']:,} updates diverged and were left out.")

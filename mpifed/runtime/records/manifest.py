@@ -21,6 +21,7 @@ from mpifed.results import folder as names
 from mpifed.results import provenance
 from mpifed.results.files import csv_text, write_text
 from mpifed.runtime.common.job import Job
+from mpifed.runtime.setup import base_model
 
 
 def write_inputs(job: Job) -> None:
@@ -45,6 +46,8 @@ def first_manifest(job: Job, requested: Settings, command: str) -> dict[str, Any
         "ruined": False,
         "personal": bool(job.method.private.size),
         "best": None,
+        "saved_as": job.saved_as,
+        "base": base_model.describe(job.settings),
         "checkpoint_seconds": 0.0,
         "data": _describe_federation(job.data),
         "attack": None,
@@ -107,6 +110,8 @@ def _describe_federation(data: Federation) -> dict[str, Any]:
         "train_examples": len(data.split.rows),
         "val_examples": len(data.split.val_rows),
         "heads": to_json(map_tree(Head.to_list, data.problem.heads)),
+        "tokenizer": data.store.description.tokenizer,
+        "masks": data.problem.masks,
         "inputs": new_inputs.describe(data),
         "x": to_json(map_tree(form, sample.x)),
         "y": to_json(map_tree(form, sample.y)),

@@ -17,7 +17,7 @@ from mpifed.core.protocols import ClientScore
 from mpifed.core.scores import merit
 from mpifed.core.settings import Settings
 from mpifed.results import folder as names
-from mpifed.results import provenance, weight_files
+from mpifed.results import frozen, provenance, weight_files
 from mpifed.runtime.common.job import Job
 from mpifed.runtime.records.base_writer import BaseWriter
 from mpifed.runtime.records.columns import edge_columns, round_columns
@@ -107,6 +107,8 @@ class RunWriter(BaseWriter):
 
     def close(self, status: str, error: str | None, peak_rss_mb: Sequence[float]) -> None:
         super().close(status, error, peak_rss_mb)
+        if status == "finished":
+            frozen.leave_to_model(self._folder)
         if self._events:
             self._events.close()
             self._events = None

@@ -45,9 +45,10 @@ class Server:
         else:
             command = Finish("failed" if error else "finished", error)
             writer.save("running")  # the weights are safe, whatever saving the model may do
-            self._save_model(names.MODEL, writer.state.weights.flat)
+            files = names.MODEL_FILES[self._job.saved_as]
+            self._save_model(files.last, writer.state.weights.flat)
             if writer.state.best is not None:
-                self._save_model(names.BEST, writer.state.best)
+                self._save_model(files.best, writer.state.best)
         self._collectives.announce(command)
         peaks, times = zip(*self._collectives.finish(), strict=True)
         writer.close(command.status, command.error, list(peaks))

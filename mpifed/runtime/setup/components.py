@@ -1,4 +1,4 @@
-"""Which catalog serves which setting, and every check that needs neither data nor Keras."""
+"""Which catalog serves which setting, and every check that needs neither data nor a framework."""
 
 import dataclasses
 import zipfile
@@ -14,8 +14,7 @@ from mpifed.data.formats import check_dataset
 from mpifed.data.named import DATASETS
 from mpifed.data.partitions import PARTITIONS
 from mpifed.data.transforms import AUGMENTATIONS, PREPROCESSORS
-from mpifed.engine.keras.optimizers import OPTIMIZERS, check_optimizer
-from mpifed.engine.keras.zoo import MODELS
+from mpifed.engine.catalogs import LOSSES, MODELS, OPTIMIZERS, check_optimizer
 from mpifed.methods import metrics
 from mpifed.methods.aggregators import AGGREGATORS
 from mpifed.methods.algorithms import ALGORITHMS
@@ -33,6 +32,7 @@ CATALOGS: dict[str, Catalog[Any]] = {
     "preprocess": PREPROCESSORS,
     "augment": AUGMENTATIONS,
     "model": MODELS,
+    "loss": LOSSES,
     "algorithm": ALGORITHMS,
     "aggregator": AGGREGATORS,
     "attack": ATTACKS,
@@ -63,6 +63,10 @@ def checked(settings: Settings) -> Settings:
         raise InputError(f"--detect takes built-in names; make {own[0]} an --aggregator instead.")
     if settings.privacy and not settings.privacy.is_built_in:
         raise InputError("--privacy takes built-in names: ε is known only for those.")
+    if settings.loss and settings.class_weight is not None:
+        raise InputError(
+            "--class-weight weighs the default loss. Give your --loss its own weights."
+        )
     if len({spec.name for spec in settings.detect}) < len(settings.detect):
         raise InputError("--detect names a detector twice.")
     if settings.init_weights and not settings.resume and not Path(settings.init_weights).exists():
@@ -75,7 +79,10 @@ def _check_model(spec: Spec) -> None:
     if not looks_like_path(spec):
         MODELS.check(spec)
     elif not spec.name.endswith(".keras"):
-        raise InputError(f"{spec.name} is neither a .keras file nor file.py:name.")
+        raise InputError(
+            f"{spec.name} is neither a .keras file nor file.py:name. A file of weights goes to "
+            "--init-weights, and a Hugging Face model is hf:name=NAME."
+        )
     elif not Path(spec.name).is_file():
         raise InputError(f"there is no file {spec.name}.")
     elif not zipfile.is_zipfile(spec.name):

@@ -19,7 +19,8 @@ def with_defaults(settings: Settings, data: Federation) -> Settings:
     if schedule.is_built_in and "horizon" in SCHEDULES.parameters(schedule.name):
         schedule = Spec(schedule.name, {"horizon": settings.rounds} | schedule.params)
     regresses = data.train.head.task == "regression"
-    model = _model(settings, data)
+    model, described = _model(settings, data), data.store.description
+    is_language = bool(described.tokenizer and described.tokenizer["next_token"])
     scaling: TargetScaling | None = "standardize" if data.has_scalable_target else None
     return dataclasses.replace(
         settings,
@@ -31,7 +32,8 @@ def with_defaults(settings: Settings, data: Federation) -> Settings:
         lr=default_lr(settings, model, data) if settings.lr is None else settings.lr,
         epochs=None if settings.local_steps else settings.epochs or 1,
         lr_schedule=schedule,
-        metrics=settings.metrics or Specs.parse(["rmse"] if regresses else []),
+        metrics=settings.metrics
+        or Specs.parse(["rmse"] * regresses + ["perplexity"] * is_language),
     )
 
 
@@ -42,4 +44,6 @@ def _model(settings: Settings, data: Federation) -> Spec:
     )
     if has_several and model.is_built_in:
         raise InputError("data with several inputs or outputs needs a --model of your own.")
+    if model.is_built_in and model.name == "bag-of-words" and not data.store.description.tokenizer:
+        raise InputError("bag-of-words needs texts, such as a table's --text-column.")
     return model

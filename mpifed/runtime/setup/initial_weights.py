@@ -14,7 +14,7 @@ from mpifed.results import weight_files
 
 
 def own_weights_file(settings: Settings) -> Path | None:
-    """The file of --init-weights if mpifed wrote it. Others are left for Keras to read."""
+    """The file of --init-weights if mpifed wrote it. Others are left for the engine to read."""
     if settings.init_weights is None:
         return None
     path = Path(settings.init_weights)

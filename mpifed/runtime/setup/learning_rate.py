@@ -4,12 +4,15 @@ import decimal
 
 import numpy as np
 
+from mpifed.core.pretrained import Pretrained
 from mpifed.core.settings import USUAL_LR, Settings
 from mpifed.core.specs import Spec
 from mpifed.data.federation import Federation
 from mpifed.methods.privacy import is_simulated
 
 _ADAPTIVE_LR = 0.001  # Keras' default for each optimiser but SGD
+_FOR_WORDS = 1.0  # a text's counts have a norm near 1, and a step meets few of the words
+_FOR_ADAPTERS = 0.0005
 _DENSE_MODELS = ("linear", "softmax", "mlp", "census-mlp")
 _MOST_VALUES = 1 << 23  # of the rows that are looked at
 _MOST_SHARDS = 20
@@ -24,9 +27,13 @@ def default_lr(settings: Settings, model: Spec, data: Federation) -> float:
     head, optimizer = data.train.head, settings.optimizer
     is_dense = model.is_built_in and model.name in _DENSE_MODELS
     is_sgd = optimizer.is_built_in and optimizer.name.lower() == "sgd"
+    if model.is_pretrained and not is_sgd:
+        return _FOR_ADAPTERS if Pretrained.of(model).lora else _FOR_ADAPTERS / 10
     if optimizer.is_built_in and not is_sgd:
         return _ADAPTIVE_LR
     regresses = head.task == "regression"
+    if is_sgd and model.is_built_in and model.name == "bag-of-words":
+        return _FOR_WORDS / 10 if regresses else _FOR_WORDS
     if not (is_dense and is_sgd) or (data.has_pixels() and not regresses):
         return USUAL_LR
     if not (found := _inputs(settings, data)):

@@ -12,11 +12,14 @@ from mpifed.core.errors import InputError
 from mpifed.core.settings import Settings, flag, parse_values
 from mpifed.data.federation import Federation
 from mpifed.engine import backends
+from mpifed.engine.detection import is_module
 from mpifed.engine.keras.optimizers import own_rate
 from mpifed.engine.portability import refusing_tensorflow
+from mpifed.engine.scaling import Probe
 from mpifed.runtime.setup.trainer import device_of
 
 _REASONS = {
+    ("channels", "last"): "runs only on images as they are stored",
     ("preprocess", "pixels:high=255"): "scales the pixels itself",
     ("preprocess", "none"): "takes whole numbers",
     ("target_scaling", "divide"): "has an output that is bounded below",
@@ -27,22 +30,27 @@ _REASONS = {
 def defaults_of_own_parts(
     world: World, requested: Settings, data: Federation, places: Sequence[Place]
 ) -> dict[str, Any]:
-    """The optimiser's rate, and the scaling of pixels or of a target if the usual does not suit.
+    """The optimiser's rate, and the form and scaling of the data if the usual does not suit.
 
-    Rank 0 loads no Keras, so the workers find out: all of them, so that an error names its ranks.
+    Rank 0 loads no framework, so the workers find out: all, so that an error names its ranks.
     """
+    if requested.resume:
+        return {}
     has_own_model = bool(requested.model and not requested.model.is_built_in)
     is_scaled = bool(data.store.description.encoder) or _chooses_pixels(requested, data)
     needs_rate = requested.lr is None and not requested.optimizer.is_built_in
-    if requested.resume or not (needs_rate or (has_own_model and is_scaled)):
+    if not (requested.backend == "torch" or needs_rate or (has_own_model and is_scaled)):
         return {}
     first = next(place for place in places if place.threads)
 
     def probe() -> dict[str, Any]:
         with heartbeat.slow(), refusing_tensorflow(requested.backend):
-            backends.start(requested.backend, device_of(places[world.rank], requested))
+            with_keras = not is_module(requested.model, requested.backend)
+            backends.start(requested.backend, device_of(places[world.rank], requested), with_keras)
+            if not with_keras:
+                return _of_module(requested, data, is_scaled, needs_rate)
             rate = {"lr": own_rate(requested.optimizer)} if needs_rate else {}
-            return rate | (_scaling(requested, data) if has_own_model and is_scaled else {})
+            return rate | (_of_keras_model(requested, data) if has_own_model and is_scaled else {})
 
     own = world.together(probe if places[world.rank].threads else lambda: None)
     return parse_values(world.all_gather(own)[first.rank] or {})
@@ -52,22 +60,43 @@ def _chooses_pixels(settings: Settings, data: Federation) -> bool:
     return data.divides_pixels and not (settings.preprocess or settings.uint8_pixels)
 
 
-def _scaling(settings: Settings, data: Federation) -> dict[str, str]:
+def _of_module(
+    settings: Settings, data: Federation, is_scaled: bool, needs_rate: bool
+) -> dict[str, Any]:
+    from mpifed.engine.torch.probing import ModuleProbe, has_images, rate_of
+
+    assert settings.model
+    if settings.model.is_pretrained:
+        return {"lr": rate_of(settings)} if needs_rate else {}
+    # Each of PyTorch's optimisers has a default rate of its own, but SGD's is far too low.
+    needs_rate |= settings.lr is None and settings.optimizer.name != "sgd"
+    if not (needs_rate or is_scaled or has_images(data.problem)):
+        return {}
+    probe = ModuleProbe(settings, data.problem)
+    rate = {"lr": rate_of(settings, probe.objective.module)} if needs_rate else {}
+    return rate | _scaling(settings, data, probe)
+
+
+def _of_keras_model(settings: Settings, data: Federation) -> dict[str, str]:
     from mpifed.engine.keras import probing
 
     assert settings.model
-    chosen: dict[str, str] = {}
-    x, wants_raw_columns = data.problem.sample.x, False
-    trial = probing.trial_model(settings.model, data.problem, settings.seed)
-    # If the model cannot run on this data, the trainer says why.
-    with trial as model, suppress(Exception):
-        if data.store.description.encoder:
-            wants_raw_columns = not settings.preprocess and probing.centres_inputs(model, x)
+    with probing.trial_model(settings.model, data.problem, settings.seed) as model:
+        return _scaling(settings, data, probing.KerasProbe(model, data.problem.sample.x))
+
+
+def _scaling(settings: Settings, data: Federation, probe: Probe) -> dict[str, str]:
+    chosen: dict[str, str] = {"channels": probe.channels or ""} if not settings.channels else {}
+    described, wants_raw_columns = data.store.description, False
+    with suppress(Exception):  # if the model cannot run on this data, the trainer says why
+        if described.encoder:
+            has_columns = not (settings.preprocess or described.tokenizer)
+            wants_raw_columns = has_columns and probe.centres_inputs()
             if data.has_scalable_target and not settings.target_scaling:
-                chosen["target_scaling"] = probing.target_scaling(model, x)
-        elif probing.takes_integers(model, x):
+                chosen["target_scaling"] = probe.target_scaling()
+        elif _chooses_pixels(settings, data) and probe.takes_integers():
             chosen["preprocess"] = "none"
-        elif probing.scales_pixels(model, x):
+        elif _chooses_pixels(settings, data) and probe.scales_pixels():
             chosen["preprocess"] = "pixels:high=255"
     if wants_raw_columns:
         raise InputError(

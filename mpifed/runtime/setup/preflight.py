@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from mpifed.cluster.world import World
 from mpifed.core.settings import Settings
 from mpifed.data.federation import Federation, Prepared
 from mpifed.results.folder import check_writable
+from mpifed.runtime.setup import base_model
 from mpifed.runtime.setup.resolve import ResolvedRun, fit_to_data
 from mpifed.runtime.setup.settings import checked_settings
 from mpifed.runtime.setup.trainer import resolve_engine
@@ -20,6 +22,7 @@ def check(given: Mapping[str, Any], ranks: int) -> None:
 def training_on(requested: Settings, ranks: int) -> ResolvedRun:
     workers = ranks if requested.server_trains else max(1, ranks - 1)
     resolve_engine(requested, places=())
+    requested = base_model.on_every_rank(World(), requested)
     if not requested.resume:
         check_writable(Path(requested.results).expanduser())
     training = fit_to_data(requested, Federation(Prepared.make(requested, workers), requested))

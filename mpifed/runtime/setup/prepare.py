@@ -22,12 +22,12 @@ from mpifed.runtime.common.job import Job
 from mpifed.runtime.common.method import make_method
 from mpifed.runtime.records.columns import check_columns
 from mpifed.runtime.records.console import Console
-from mpifed.runtime.setup import initial_weights, resume
+from mpifed.runtime.setup import base_model, initial_weights, resume
 from mpifed.runtime.setup.new_folder import new_folder
 from mpifed.runtime.setup.own_parts import defaults_of_own_parts
 from mpifed.runtime.setup.resolve import ResolvedRun, fit_to_data
 from mpifed.runtime.setup.trainer import (
-    agreed_lanes,
+    agreed_engine,
     compiled_metrics,
     load_trainer,
     make_trainer,
@@ -73,10 +73,17 @@ def survey(world: World, requested: Settings, places: list[Place] | None = None)
     engine_settings = world.from_root(lambda: resolve_engine(requested, places))
     requested = dataclasses.replace(requested, **engine_settings)
     world.together(lambda: backends.set_environment(requested.backend))
-    training = _resolve(world, requested, places)
-    if chosen := defaults_of_own_parts(world, requested, training.data, places):
-        training = _resolve(world, dataclasses.replace(requested, **chosen), places)
+    requested = base_model.on_every_rank(world, requested)
+    training = with_own_parts(world, requested, _resolve(world, requested, places), places)
     return Survey(training, places, concerns)
+
+
+def with_own_parts(
+    world: World, requested: Settings, training: ResolvedRun, places: list[Place]
+) -> ResolvedRun:
+    """The run under the defaults that follow from the user's own model and optimiser."""
+    chosen = defaults_of_own_parts(world, requested, training.data, places)
+    return _resolve(world, dataclasses.replace(requested, **chosen), places) if chosen else training
 
 
 def make_job(
@@ -95,7 +102,7 @@ def make_job(
     trainer = world.together(lambda: make_trainer(settings, algorithm, data, place, len(workers)))
     evaluation.compiled = compiled_metrics(world, trainer, settings, algorithm, data, place)
     check_columns(evaluation.with_compiled_metrics(settings), data.train.head.task, is_final=True)
-    lanes, description = agreed_lanes(world, trainer)
+    lanes, description, saved_as = agreed_engine(world, trainer)
     settings = dataclasses.replace(settings, lanes=lanes)
     console.describe_engine(settings, description, places, training.cohort_size)
     start = initial_weights.share(world, workers[0], trainer, stored.weights if stored else None)
@@ -122,6 +129,7 @@ def make_job(
         rounds_done=world.broadcast(stored.rounds_done if stored else 0),
         stored=stored or Checkpoint(start),
         folder=folder,
+        saved_as=saved_as,
     )
     return with_pipelines(job)
 
@@ -168,7 +176,10 @@ def _check_and_read(settings: Settings, data: Federation) -> Checkpoint | None:
     if not settings.resume:
         names.check_writable(Path(settings.results).expanduser())
         own_file = initial_weights.own_weights_file(settings)
-        return Checkpoint(weight_files.read_weights(own_file)[0]) if own_file else None
+        if not own_file:
+            return None
+        base_model.check_initial_weights(settings, own_file)
+        return Checkpoint(weight_files.read_weights(own_file)[0])
     folder = Path(settings.resume)
     resume.check_unchanged(folder, settings, data.fingerprint)
     checkpoint, damage = resume.read_checkpoint(folder, settings.rounds)

@@ -21,14 +21,17 @@ def check_public_data(settings: Settings, data: Federation) -> None:
     if not settings.privacy or is_simulated(settings.privacy) or settings.resume:
         return
     store, dataset = data.store, settings.dataset
-    if store.description.encoder and not data.has_public_test:
+    encoder = store.description.encoder
+    if encoder and encoder["label"] is not None and not data.has_public_test:
         raise InputError(
             "--privacy cannot vouch for a table's categories and scaling unless they come from "
             f"public rows. {_how_to_go_public(settings)} With secure_rng=false, the run is a "
             "simulation, which needs none."
         )
     is_named = dataset.is_built_in and not formats.is_path(dataset)
-    if is_named or store.description.kind == "text":  # a text's vocabulary comes with its format
+    tokenizer = store.description.tokenizer
+    predicts_tokens = tokenizer["next_token"] if tokenizer else store.description.kind == "text"
+    if is_named or predicts_tokens:  # the vocabulary comes with the format or the model
         return
     if not data.has_public_test:
         raise InputError(

@@ -11,6 +11,7 @@ from typing import Any
 from mpifed.cluster import slurm
 from mpifed.core.config import absolute, looks_like_path
 from mpifed.core.errors import InputError
+from mpifed.core.pretrained import check_base
 from mpifed.core.settings import FIELDS, Fields, Settings, flag, parse_values, plain
 from mpifed.core.specs import Spec, Specs
 from mpifed.results import checkpoints, provenance
@@ -146,6 +147,7 @@ def check_unchanged(folder: Path, settings: Settings, data_fingerprint: str) -> 
                 f"{Path(copy).name} has changed since the run began, so it cannot be resumed. "
                 f"The code that it ran is kept in {(folder / copy).parent}."
             )
+    check_base(settings.model, manifest.get("base"))
     if data_fingerprint != manifest["data"]["fingerprint"]:
         raise InputError(f"the data set {settings.dataset} has changed since the run began.")
 

@@ -6,6 +6,7 @@ from typing import Any
 from mpifed.cluster.world import World
 from mpifed.core.config import absolute, map_paths
 from mpifed.core.settings import Settings
+from mpifed.core.specs import Spec
 from mpifed.runtime.records.console import Console
 from mpifed.runtime.setup import resume
 from mpifed.runtime.setup.components import checked
@@ -14,6 +15,8 @@ from mpifed.runtime.setup.components import checked
 def checked_settings(given: Mapping[str, Any], kind: str = "train") -> Settings:
     """The settings, with those of the run to resume. `--resume auto` counts as a new run."""
     named = {key: value for key, value in given.items() if (key, value) != ("resume", "auto")}
+    if (model := named.get("model")) and model.is_pretrained and "resume" not in named:
+        named.setdefault("optimizer", Spec("adamw"))  # a transformer learns little under SGD
     return checked(resume.settings_for(map_paths(named, absolute), kind))
 
 

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +18,12 @@ from mpifed.core import heartbeat
 from mpifed.core.errors import InputError
 from mpifed.core.layout import Weights
 from mpifed.core.settings import Settings
-from mpifed.core.trainer import ModelMetrics, Trainer
+from mpifed.core.trainer import ModelFormat, ModelMetrics, Trainer
 from mpifed.data import batches, cache
 from mpifed.data.federation import Federation
 from mpifed.engine import backends
 from mpifed.engine.config import Device, TrainerConfig
+from mpifed.engine.detection import is_module, library_of
 from mpifed.engine.portability import refusing_tensorflow
 from mpifed.methods.algorithms import Algorithm
 from mpifed.runtime.common.scheduling import cohort_size
@@ -33,8 +36,8 @@ def resolve_engine(requested: Settings, places: Sequence[Place]) -> dict[str, An
     is_built_in = not requested.model or requested.model.is_built_in
     # A function of the user's may call TensorFlow, so only a built-in model goes to JAX unasked.
     suits_jax = on_gpu and is_built_in and backends.jax_has_gpu_plugin()
-    backend = backends.choose(requested.backend, suits_jax or (requested.lanes or 1) > 1)
-    if backend != "jax" and (requested.lanes or 1) > 1:
+    backend = _backend(requested, suits_jax or (requested.lanes or 1) > 1)
+    if backend == "tensorflow" and (requested.lanes or 1) > 1:
         raise InputError("TensorFlow trains one client at a time, so --lanes needs --backend jax.")
     has_one_lane = backend != "jax" or not on_gpu or requested.clients == "workers"
     by_device = "tf32" if on_gpu else "float32"
@@ -56,7 +59,7 @@ def make_trainer(
     if not place.threads:
         return None
     assert settings.model is not None and settings.precision != "auto"
-    for_keras = None if settings.resume or own_weights_file(settings) else settings.init_weights
+    for_engine = None if settings.resume or own_weights_file(settings) else settings.init_weights
     cohort, sizes = cohort_size(settings, data.sizes), data.sizes[data.sizes > 0]
     steps = batches.step_counts(settings, sizes)
     config = TrainerConfig(
@@ -67,9 +70,12 @@ def make_trainer(
         seed=settings.seed,
         lr=settings.base_lr,
         backend=settings.backend,
+        is_module=is_module(settings.model, settings.backend),
+        loss=settings.loss,
+        channels=settings.channels or "first",
         device=device_of(place, settings),
         rule=algorithm.gradient,
-        weights_file=Path(for_keras) if for_keras else None,
+        weights_file=Path(for_engine) if for_engine else None,
         replicas=min(place.threads, math.ceil(cohort / workers)),
         lanes=settings.lanes,
         cohort=_usual_group(settings, cohort, len(sizes)),
@@ -106,9 +112,10 @@ def compiled_metrics(
     return world.together(on_this_rank)
 
 
-def agreed_lanes(world: World, trainer: Trainer | None) -> tuple[int, str]:
-    """The workers' lanes, and the first worker's description of its engine."""
-    gathered = world.all_gather((trainer.lanes, trainer.describe()) if trainer else None)
+def agreed_engine(world: World, trainer: Trainer | None) -> tuple[int, str, ModelFormat]:
+    """The workers' lanes, the first one's description of its engine, and its kind of file."""
+    own = (trainer.lanes, trainer.describe(), trainer.saved_as) if trainer else None
+    gathered = world.all_gather(own)
     workers = list(filter(None, gathered))
     if (fewest := min(workers)[0]) != max(workers)[0]:
         raise InputError(f"the ranks' GPUs suit different numbers of lanes. Give --lanes {fewest}.")
@@ -127,3 +134,18 @@ def _usual_group(settings: Settings, cohort: int, population: int) -> int:
     mean = cohort / settings.edges
     varies = settings.sampler.name == "poisson" or settings.edges > 1
     return math.ceil(min(mean + 2 * math.sqrt(mean) * varies, population / settings.edges))
+
+
+def _backend(requested: Settings, prefers_jax: bool) -> str:
+    model, asked = requested.model, requested.backend
+    if model and model.is_pretrained and asked not in ("auto", "torch"):
+        raise InputError(f"a Hugging Face model trains on PyTorch, not on --backend {asked}.")
+    if asked == "auto" and library_of(model, partial(_prepare_for_keras, prefers_jax)) == "torch":
+        asked = "torch"
+    return backends.choose(asked, prefers_jax)
+
+
+def _prepare_for_keras(prefers_jax: bool) -> None:
+    """A file that is run to tell its library may import Keras, which takes its back end then."""
+    with suppress(InputError):  # a module needs none of those
+        backends.set_environment(backends.choose("auto", prefers_jax))

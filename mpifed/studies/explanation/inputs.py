@@ -102,6 +102,8 @@ def _fingerprint(run: StoredRun) -> str:
 
 def _check_explainable(run: StoredRun) -> None:
     data = run.info["data"]
+    if data.get("tokenizer"):
+        raise InputError("the inputs are tokens, which have no gradient to explain them by.")
     if "leaf" not in data["x"]:
         raise InputError("the model has several or named inputs; only one array can be explained.")
     _, *label_shape = leaves(from_json(data["y"]))[0]

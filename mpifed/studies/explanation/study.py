@@ -5,15 +5,17 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 
-from mpifed.api import Run
+from mpifed.api import Run, stored_model
 from mpifed.core.errors import InputError
 from mpifed.core.progress import progress
+from mpifed.core.trees import leaves
 from mpifed.core.user_code import blame
 from mpifed.engine import backends
+from mpifed.engine.attribution import Attribution
 from mpifed.engine.config import Device
 from mpifed.report.explanations import Explanation, save_pictures
 from mpifed.report.style import styled
@@ -23,11 +25,6 @@ from mpifed.results.files import csv_text, replacing, write_text
 from mpifed.studies.explanation.inputs import Inputs, load_inputs
 from mpifed.studies.explanation.maps import METHODS, Mapper, cosine, spearman
 from mpifed.studies.explanation.settings import Options, Round
-
-if TYPE_CHECKING:
-    import keras
-
-    from mpifed.engine.keras.attribution import Logits
 
 FORMAT = 1
 MAPS = "maps.npz"
@@ -47,8 +44,9 @@ class Stage:
 def explain(
     runs: Sequence[Run], options: Options, out: Path, note: Callable[[str], None]
 ) -> Explanation:
-    """Write the pictures, the maps and their similarity. The checks come before Keras loads."""
-    backend = backends.for_stored_run(runs[0].settings.get("backend", "tensorflow"))
+    """Write the pictures, the maps and their similarity. The checks come before a model loads."""
+    on_keras = [run.settings.get("backend") for run in runs if run.info["saved_as"] == "keras"]
+    backend = backends.for_stored_run(on_keras[0] or "tensorflow") if on_keras else "torch"
     backends.set_environment(backend)
     for run in runs:
         if (kind := run.info["kind"]) not in ("train", "incentive"):
@@ -63,7 +61,7 @@ def explain(
     for text in inputs.notes:
         note(text)
 
-    backends.start(backend, Device())
+    backends.start(backends.need(backend), Device(), with_keras=bool(on_keras))
     explanation = _explanation(runs, stages, inputs, mapper, options.trust_code, note)
     try:
         out.mkdir(parents=True, exist_ok=True)
@@ -108,25 +106,24 @@ def _explanation(
     trust_code: bool,
     note: Callable[[str], None],
 ) -> Explanation:
-    from mpifed.engine.keras.attribution import Logits
-    from mpifed.engine.keras.models import set_weights
-
+    head, engines = leaves(inputs.problem.heads)[0], [stored_model(run) for run in runs]
     models = [_model(run, trust_code) for run in runs]
     maps, values, predictions, hidden = [], [], [], set()
     with progress("explaining", len(stages), "models") as advance:
         for stage in stages:
             with blame(f"explaining {runs[stage.run].path}"):
-                set_weights(models[stage.run], weight_files.read_weights(stage.file)[0].arrays())
-                logits = Logits(models[stage.run], inputs.problem)
+                engine, model = engines[stage.run], models[stage.run]
+                engine.set_weights(model, weight_files.read_weights(stage.file)[0])
+                logits = engine.attribution(model, inputs.problem)
                 own = [_of_input(logits, inputs, i, mapper) for i in range(len(inputs.rows))]
                 predicted = logits.predict(inputs.x).reshape(len(inputs.x), -1)
-            if logits.outputs[0].head.task == "binary":
+            if head.task == "binary":
                 predicted = np.hstack([1 - predicted, predicted])
             if logits.is_log_probability:
                 hidden.add(runs[stage.run].path)
             maps.append([of_input[0] for of_input in own])
             values.append([of_input[1] for of_input in own])
-            predictions.append(predicted[:, : logits.outputs[0].head.size])
+            predictions.append(predicted[:, : head.size])
             advance(1)
     for path in sorted(hidden):
         note(f"the model of {path} hides its logits, so its log-probability is explained.")
@@ -158,7 +155,7 @@ def _explanation(
     )
 
 
-def _model(run: Run, trust_code: bool) -> "keras.Model":
+def _model(run: Run, trust_code: bool) -> Any:
     try:
         return run.model(trust_code=trust_code)
     except InputError as error:
@@ -167,7 +164,7 @@ def _model(run: Run, trust_code: bool) -> "keras.Model":
 
 
 def _of_input(
-    logits: "Logits", inputs: Inputs, index: int, mapper: Mapper
+    logits: Attribution, inputs: Inputs, index: int, mapper: Mapper
 ) -> tuple[np.ndarray, float]:
     x, label = inputs.x[index].astype(np.float32), inputs.labels[index]
     maps = mapper(lambda points: logits.at(points, label)[1], x, inputs.rows[index])

@@ -14,19 +14,22 @@ from mpifed.core.layout import Layout
 from mpifed.core.scores import VALIDATION
 from mpifed.core.settings import Settings
 from mpifed.core.specs import Spec, Specs
+from mpifed.engine.detection import is_module, library_of
 from mpifed.engine.keras.optimizers import make_optimizer
 from mpifed.methods.algorithms.base import overrides
 from mpifed.results import provenance, weight_files
 from mpifed.runtime.common.method import make_method
 from mpifed.runtime.records.columns import check_columns, score_columns
 from mpifed.runtime.setup import initial_weights, preflight
+from mpifed.runtime.setup.prepare import with_own_parts
 from mpifed.runtime.setup.resolve import ResolvedRun
 from mpifed.runtime.setup.settings import checked_settings
 from mpifed.runtime.setup.trainer import make_trainer, resolve_engine
 from mpifed.studies.sweep.digests import Digest, Earlier, digests_of
 from mpifed.studies.sweep.grid import Cell, Grid
 
-_SHAPING = ("model", "preprocess", "precision", "init_weights")  # what a model is built from
+# What a model is built from.
+_SHAPING = ("model", "loss", "channels", "preprocess", "precision", "init_weights")
 _OF_THE_CLIENTS = {"val_accuracy": "client_accuracy_mean", "val_loss": "client_loss_mean"}
 
 
@@ -49,7 +52,8 @@ def check_data(cell: Cell, earlier: Earlier) -> Checked:
     with _checking(cell) as (requested, training):
         code = provenance.fingerprint_code(requested)
         # The default rate is the same cell as that number. An own optimiser's is not known here.
-        lr = training.settings.lr if requested.optimizer.is_built_in else requested.lr
+        is_known = requested.optimizer.is_built_in and library_of(requested.model) != "torch"
+        lr = training.settings.lr if is_known else requested.lr
         written = dataclasses.replace(requested, lr=lr)
         if cell.written is not None:
             written = checked_settings(cell.written)
@@ -69,20 +73,29 @@ class ModelChecker:
         self._compiled: dict[str, list[str]] = {}  # the names of each model's own metrics
 
     def __call__(self, cell: Cell) -> None:
-        with _checking(cell) as (_, training):
-            settings, data, strategy = training.settings, training.data, training.strategy
-            key = repr([data.store.fingerprint, *(getattr(settings, key) for key in _SHAPING)])
+        with _checking(cell) as (requested, training):
+            engine = resolve_engine(requested, [self._place])
+            requested = dataclasses.replace(requested, **engine)
+            is_keras = not is_module(requested.model, requested.backend)
+            if not is_keras:  # a module may run only on another form of the data
+                training = with_own_parts(World(), requested, training, [self._place])
+            settings = dataclasses.replace(training.settings, **engine)
+            data, strategy = training.data, training.strategy
+            shaping = _SHAPING if is_keras else (*_SHAPING, "optimizer")
+            key = repr([data.store.fingerprint, *(getattr(settings, key) for key in shaping)])
             if key not in self._layouts:
-                settings = dataclasses.replace(settings, **resolve_engine(settings, [self._place]))
                 trainer = make_trainer(settings, strategy.algorithm, data, self._place, 1)
                 file = initial_weights.own_weights_file(settings)
                 stored = weight_files.read_weights(file)[0] if file else None
                 self._layouts[key] = initial_weights.share(World(), 0, trainer, stored).layout
                 compiled = trainer.compiled_metrics if trainer else None
                 self._compiled[key] = compiled.names if compiled else []
+                if trainer:
+                    trainer.close()
             scored = Specs([*settings.metrics, *map(Spec, self._compiled[key])])
             check_columns(dataclasses.replace(settings, metrics=scored), is_final=True)
-            make_optimizer(settings.optimizer, settings.base_lr)
+            if is_keras:
+                make_optimizer(settings.optimizer, settings.base_lr)
             if cell.written is not None:  # an older sweep may hold what only a resume is allowed
                 settings = dataclasses.replace(settings, resume="auto")
             make_method(settings, strategy, self._layouts[key])

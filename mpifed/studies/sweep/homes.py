@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mpifed.core.drafts import replacing
+from mpifed.core.drafts import replacing_all
 from mpifed.core.errors import InputError
 from mpifed.results import checkpoints, weight_files
 from mpifed.results import folder as names
@@ -96,9 +96,9 @@ def keep_result(home: Path, rounds: int) -> None:
     last, _ = checkpoints.read(home)
     path = names.round_file(home, "weights", last.rounds_done)
     weight_files.write_weights(path, last.weights, last.rounds_done)
-    if (home / names.BEST).exists():
-        with replacing(path.with_name(f"{path.stem}-{names.BEST}")) as draft:
-            shutil.copyfile(home / names.BEST, draft)
+    if (best := home / names.MODEL_FILES[manifest["saved_as"]].best).exists():
+        with replacing_all(path.with_name(f"{path.stem}-{best.name}")) as draft:
+            (shutil.copytree if best.is_dir() else shutil.copyfile)(best, draft)
 
 
 def manifest_of(home: Path) -> dict[str, Any] | None:

@@ -17,6 +17,7 @@ from mpifed.core.settings import SEEDS, Settings
 from mpifed.engine import backends
 from mpifed.results.sweep import status_of
 from mpifed.runtime.records.console import Console
+from mpifed.runtime.setup import base_model
 from mpifed.runtime.setup.trainer import resolve_engine
 from mpifed.studies.sweep import folder as sweep_folder
 from mpifed.studies.sweep import turns
@@ -72,6 +73,7 @@ def make_plan(world: World, grid: Grid, ranks_per_run: int | None, console: Cons
     placement.pin(places[world.rank])
     backend = world.from_root(lambda: _backend(grid, folder, places))
     world.together(lambda: backends.set_environment(backend))  # which each cell then follows
+    world.from_root(lambda: [base_model.fetch(Settings(**cell.given)) for cell in grid.cells])
     console.say(f"checking {len(grid.cells):,} cells ...")
     earlier = world.from_root(lambda: sweep_folder.earlier_starts(folder))
     checked = _shared(world, range(world.size), partial(check_data, earlier=earlier), grid.cells)
@@ -127,6 +129,8 @@ def _backend(grid: Grid, folder: Path, places: Sequence[Place]) -> str:
     """A process has one back end, so all cells get that of the cells that have begun, if any."""
     cells = [Settings(**cell.given) for cell in grid.cells]
     chosen = {resolve_engine(settings, places)["backend"] for settings in cells}
+    if "torch" in chosen:
+        return "torch"
     if any((settings.lanes or 1) > 1 for settings in cells):
         return "jax"
     if cells[0].backend == "auto" and (earlier := sweep_folder.chosen_backend(folder)):

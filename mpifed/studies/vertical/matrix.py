@@ -85,7 +85,13 @@ def _check(store: Store) -> None:
     if not isinstance(x, np.ndarray) or not isinstance(y, np.ndarray):
         raise InputError("--dataset: vertical training needs data with one input and one output.")
     is_regression = store.train.head.task == "regression"
-    if store.description.kind == "text" or not (is_regression or y.size == len(y)):
+    if store.train.origins is not None:
+        raise InputError("vertical training needs fixed columns, so no random transforms.")
+    if (
+        store.description.kind == "text"
+        or store.description.tokenizer
+        or not (is_regression or y.size == len(y))
+    ):
         raise InputError(
             "--dataset: vertical training needs numbers or a table, with one label a row; "
             "not text or sequences."

@@ -1,0 +1,109 @@
+"""Training several clients of a module side by side, under `vmap`."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mpifed.core import heartbeat
+from mpifed.core.layout import Layout
+from mpifed.core.protocols import Batch
+from mpifed.core.streams import small_seed
+from mpifed.core.trainer import ClientBatch
+from mpifed.core.trees import map_tree
+from mpifed.engine.torch.loop import Gradients, LocalLoop, Outcome, assign, corrected
+from mpifed.engine.torch.replica import ModuleReplica
+
+
+def train_in_lanes(layout: Layout, loop: LocalLoop[ModuleReplica], clients: ClientBatch) -> Outcome:
+    """Neighbours whose next batches have one size take that step together, so none is padded."""
+    lanes = _Lanes(layout, loop, clients)
+    readers = [itertools.chain.from_iterable(loop.read(data)) for data in clients.data]
+    for sizes in clients.batch_sizes.T.tolist():
+        for size, alike in itertools.groupby(range(len(sizes)), sizes.__getitem__):
+            first, *others = alike
+            if size:
+                some = slice(first, first + 1 + len(others))
+                lanes.descend(some, _stacked([next(reader) for reader in readers[some]]))
+        heartbeat.beat()
+    return lanes.outcome()
+
+
+class _Lanes:
+    """Each tensor of the model, with a row for each client."""
+
+    def __init__(
+        self, layout: Layout, loop: LocalLoop[ModuleReplica], clients: ClientBatch
+    ) -> None:
+        self._replica = replica = loop.replica
+        self._clients = clients
+        self._names = [layout.tensors[index].name for index in layout.slices]
+        self._start = loop.tensor(clients.start).expand(len(clients), -1)
+        self._weights = [rows.clone() for rows in loop.split(self._start)[: len(replica.trainable)]]
+        self._statistics = [
+            (rows if own.is_floating_point() else rows.round()).to(own.dtype, copy=True)
+            for rows, own in zip(
+                loop.split(self._start)[len(self._weights) :], replica.statistics(), strict=True
+            )
+        ]
+        self._terms = loop.terms(clients.correction)
+        self._scores = torch.zeros((len(clients), 3), device=replica.device).double()
+        states = clients.optimizer_states or [()] * len(clients)
+        self._optimizers = [
+            self._optimizer(k, state)
+            for k, state in enumerate(() if replica.optimizers.is_plain_sgd else states)
+        ]
+        replica.reseed(small_seed(0, "lanes", *clients.seeds.tolist()))
+
+    def descend(self, some: slice, batch: Batch) -> None:
+        weights = [rows[some].requires_grad_() for rows in self._weights]
+        statistics = [rows[some] for rows in self._statistics]
+        with self._replica.stream:
+            run = torch.vmap(self._measure, randomness="different")
+            losses, scores, after = run([*weights, *statistics], batch)
+        gradients: Gradients = list(torch.autograd.grad(losses.sum(), weights, allow_unused=True))
+        assign(statistics, after)
+        self._scores[some] += scores
+        self._apply(some, gradients)
+
+    def outcome(self) -> Outcome:
+        rows = [part.reshape(len(part), -1) for part in (*self._weights, *self._statistics)]
+        states = [optimizer.state() for optimizer in self._optimizers] or [[]] * len(self._start)
+        updates = torch.cat([part.float() for part in rows], 1).sub_(self._start)
+        return Outcome(updates, self._scores, states if self._clients.optimizer_states else [])
+
+    @torch.no_grad()
+    def _apply(self, some: slice, gradients: Gradients) -> None:
+        if not (self._terms or self._optimizers):  # plain SGD moves all lanes in one go
+            self._optimizer(some, ()).apply(gradients)
+            return
+        for row, k in enumerate(range(some.start, some.stop)):
+            in_lane = [None if gradient is None else gradient[row] for gradient in gradients]
+            in_lane = corrected(in_lane, [rows[k] for rows in self._weights], self._terms_of(k))
+            (self._optimizers[k] if self._optimizers else self._optimizer(k, ())).apply(in_lane)
+
+    def _measure(self, tensors: Sequence[Tensor], batch: Batch) -> tuple[Tensor, Tensor, Any]:
+        state = dict(zip(self._names, tensors, strict=True))
+        loss, scores, _ = self._replica.measure(batch, True, state)
+        return loss, scores, [state[name] for name in self._names[len(self._weights) :]]
+
+    def _optimizer(self, lanes: int | slice, state: Any) -> Any:
+        replica, weights = self._replica, [rows[lanes] for rows in self._weights]
+        return replica.optimizers.new(replica.objective.module, weights, self._clients.lr, state)
+
+    def _terms_of(self, k: int) -> dict[str, Any]:
+        """A term that is not shared has one more axis."""
+        mu = self._terms.get("mu")
+        vectors = {
+            name: [part[k] for part in term] if term[0].ndim == self._weights[0].ndim else term
+            for name, term in self._terms.items()
+            if name != "mu"
+        }
+        return vectors if mu is None else vectors | {"mu": mu[k] if mu.ndim else mu}
+
+
+def _stacked(batches: Sequence[Batch]) -> Batch:
+    parts = zip(*batches, strict=True)
+    return Batch(*(map_tree(lambda *tensors: torch.stack(tensors), *part) for part in parts))

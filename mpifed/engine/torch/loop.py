@@ -1,0 +1,226 @@
+"""A client's local loop, on one thread's replica of the model."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mpifed.core import heartbeat
+from mpifed.core.layout import Layout
+from mpifed.core.protocols import Batch, Scores
+from mpifed.core.trainer import (
+    ClientBatch,
+    ClientData,
+    GradientCorrection,
+    OptimizerState,
+    Stepped,
+)
+from mpifed.core.trees import leaves, take
+from mpifed.engine.config import TrainerConfig
+
+_READ_STEPS, _READ_BYTES = 64, 1 << 23
+
+Gradients = list[Tensor | None]  # None for a weight that the loss does not depend on
+Terms = dict[str, Any]  # of a GradientCorrection, with its vectors as lists of tensors
+
+
+class Optimizer(Protocol):
+    def apply(self, gradients: Gradients) -> None: ...
+
+    def state(self) -> OptimizerState: ...
+
+
+class Replica(Protocol):
+    """A copy of the model that one thread at a time uses."""
+
+    device: torch.device
+    trainable: list[Tensor]
+
+    def statistics(self) -> list[Tensor]:
+        """The other tensors that travel. A layer may put new ones in their place."""
+
+    def tensors(self, batch: Batch) -> Batch:
+        """The examples on the device, as the model takes them."""
+
+    def reseed(self, seed: int) -> None: ...
+
+    def gradients(self, batch: Batch, training: bool) -> tuple[Gradients, Tensor]:
+        """Those of the loss, and the scores: examples, summed loss, correct."""
+
+    def optimizer(self, lr: float, state: OptimizerState) -> Optimizer: ...
+
+    def in_use(self) -> AbstractContextManager[Any]:
+        """The context of all other calls."""
+
+
+class Outcome(NamedTuple):
+    """Of some clients, with a row for each."""
+
+    updates: Tensor
+    scores: Tensor
+    optimizer_states: list[OptimizerState]
+
+
+AnyReplica = TypeVar("AnyReplica", bound=Replica)
+
+
+class LocalLoop(Generic[AnyReplica]):
+    def __init__(self, replica: AnyReplica, layout: Layout, config: TrainerConfig) -> None:
+        self.replica, self._layout, self._rule = replica, layout, config.rule
+        step_bytes = config.batch_size * sum(x[0].nbytes for x in leaves(config.problem.sample.x))
+        self._steps_a_read = max(1, min(_READ_STEPS, _READ_BYTES // step_bytes))
+        self._shapes = [layout.tensors[index].shape for index in layout.slices]
+        self._on_device: tuple[np.ndarray | None, Tensor, list[Tensor]] = None, torch.empty(0), []
+        self._held: np.ndarray | None = None  # the weights that the replica has now
+
+    def train(self, client: ClientBatch) -> Outcome:
+        """Train a batch of one client."""
+        [data], states, replica = client.data, client.optimizer_states, self.replica
+        self.load(client.start)
+        self._held = None
+        replica.reseed(data.seed)
+        optimizer = replica.optimizer(client.lr, states[0] if states else ())
+        terms, total = self.terms(client.correction), torch.zeros(3, device=replica.device).double()
+        for batches in self.read(data):
+            scores = [self._descend(batch, optimizer, terms) for batch in batches]
+            total += torch.stack(scores).sum(0, dtype=total.dtype)
+        update = torch.empty(self._layout.size, device=replica.device)
+        ends = zip(self._moving(), self._tensors_of(client.start), self.split(update), strict=True)
+        for trained, start, part in ends:
+            torch.sub(trained.detach().float(), start, out=part)
+        return Outcome(update[None], total[None], [optimizer.state()] if states else [])
+
+    def step(
+        self,
+        flat: np.ndarray,
+        batch: Batch,
+        lr: float,
+        optimizer_state: OptimizerState,
+        seed: int | None,
+        correction: GradientCorrection,
+        ascend: bool,
+    ) -> Stepped:
+        self.load(flat)
+        self._held = None
+        self.replica.reseed(seed or 0)
+        optimizer, terms = self.replica.optimizer(lr, optimizer_state), self.terms(correction)
+        scores = self._descend(
+            self.replica.tensors(batch), optimizer, terms, seed is not None, ascend
+        )
+        loss = Scores(*scores.tolist()).loss
+        return Stepped(self._flat().cpu().numpy(), optimizer.state(), loss)
+
+    def load(self, flat: np.ndarray) -> None:
+        if self._held is not flat:
+            parts = zip(self._tensors_of(flat), self._moving(), strict=True)
+            values = [value if own.is_floating_point() else value.round() for value, own in parts]
+            assign(self._moving(), values)
+            self._held = flat
+
+    def tensor(self, flat: np.ndarray) -> Tensor:
+        """The weights on the device; the same array is copied there only once."""
+        if self._on_device[0] is not flat:
+            whole = torch.tensor(flat, device=self.replica.device)
+            self._on_device = flat, whole, self.split(whole)
+        return self._on_device[1]
+
+    def split(self, flat: Tensor) -> list[Tensor]:
+        """Views of a buffer, or of its trainable part, in the tensors' shapes; by row, if any."""
+        count = len(self._shapes if flat.shape[-1] == self._layout.size else self.replica.trainable)
+        parts = flat.split(self._layout.sizes[:count], -1)
+        return [p.view(flat.shape[:-1] + s) for p, s in zip(parts, self._shapes, strict=False)]
+
+    def terms(self, correction: GradientCorrection) -> Terms:
+        make = partial(torch.tensor, dtype=torch.float32, device=self.replica.device)
+        given = {name: make(value) for name, value in correction.terms.items()}
+        return {name: term if name == "mu" else self.split(term) for name, term in given.items()}
+
+    def read(self, data: ClientData) -> Iterator[list[Batch]]:
+        """A client's batches, some steps at a time."""
+        for first in range(0, len(data.batch_sizes), self._steps_a_read):
+            bounds = np.cumsum([0, *data.batch_sizes[first:][: self._steps_a_read]]).tolist()
+            x, y = self.replica.tensors(data.read(first, first + len(bounds) - 1))
+            steps = map(slice, bounds, bounds[1:])
+            yield [Batch(take(x, rows), take(y, rows)) for rows in steps]
+
+    def _descend(
+        self,
+        batch: Batch,
+        optimizer: Optimizer,
+        terms: Terms,
+        training: bool = True,
+        ascend: bool = False,
+    ) -> Tensor:
+        measure = partial(self.replica.gradients, batch, training)
+        gradients, scores = self._by_rule(measure) if self._rule else measure()
+        with torch.no_grad():
+            if ascend:
+                gradients = [None if gradient is None else -gradient for gradient in gradients]
+            optimizer.apply(corrected(gradients, self.replica.trainable, terms))
+        heartbeat.beat()
+        return scores
+
+    def _by_rule(self, measure: Callable[[], tuple[Gradients, Tensor]]) -> tuple[Gradients, Tensor]:
+        """The rule's first look at the batch gives the scores and moves the statistics."""
+        assert self._rule is not None
+        replica, all_scores = self.replica, list[Tensor]()
+        weights = tuple(tensor.detach().clone() for tensor in replica.trainable)
+
+        def gradient_at(point: Sequence[Tensor]) -> list[Tensor]:
+            statistics = [tensor.clone() for tensor in replica.statistics()]
+            assign(replica.trainable, point)
+            gradients, scores = measure()
+            assign(replica.trainable, weights)
+            if all_scores:
+                assign(replica.statistics(), statistics)
+            all_scores.append(scores)
+            return list(map(_dense, gradients, weights))
+
+        return list(self._rule(weights, gradient_at)), all_scores[0]
+
+    def _tensors_of(self, flat: np.ndarray) -> list[Tensor]:
+        self.tensor(flat)
+        return self._on_device[2]
+
+    def _moving(self) -> list[Tensor]:
+        return [*self.replica.trainable, *self.replica.statistics()]
+
+    def _flat(self) -> Tensor:
+        flat = torch.empty(self._layout.size, device=self.replica.device)
+        assign(self.split(flat), self._moving())
+        return flat
+
+
+def corrected(gradients: Gradients, weights: Sequence[Tensor], terms: Terms) -> Gradients:
+    """g + mu·(w − anchor) + offset, as far as `terms` has those."""
+    if not terms:
+        return gradients
+    sums = list(map(_dense, gradients, weights))
+    if "anchor" in terms:
+        pulls = torch._foreach_sub(list(weights), terms["anchor"])
+        torch._foreach_mul_(pulls, terms["mu"])
+        sums = list(torch._foreach_add(sums, pulls))
+    return list(torch._foreach_add(sums, terms["offset"]) if "offset" in terms else sums)
+
+
+def backward(loss: Tensor, weights: Sequence[Tensor]) -> Gradients:
+    """By `backward`, since a layer's hooks and checkpointing may count on that."""
+    loss.backward()
+    gradients = [weight.grad for weight in weights]
+    for weight in weights:
+        weight.grad = None
+    return gradients
+
+
+@torch.no_grad()
+def assign(tensors: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+    for tensor, value in zip(tensors, values, strict=True):
+        tensor.copy_(value)
+
+
+def _dense(gradient: Tensor | None, weight: Tensor) -> Tensor:
+    return torch.zeros_like(weight) if gradient is None else gradient.to_dense()

@@ -1,0 +1,174 @@
+"""The Trainer for a plain `nn.Module`: a replica for each thread, with one client or with lanes."""
+
+import warnings
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import save_model
+
+from mpifed.core.errors import InputError, naming, one_line
+from mpifed.core.layout import Weights
+from mpifed.core.protocols import Rows
+from mpifed.core.trainer import (
+    ClientBatch,
+    ClientData,
+    GradientCorrection,
+    ModelFormat,
+    Tested,
+    Trained,
+    Wanted,
+)
+from mpifed.core.trees import row_count
+from mpifed.core.user_code import blame
+from mpifed.engine import backends
+from mpifed.engine.config import TrainerConfig
+from mpifed.engine.dense.network import Network
+from mpifed.engine.sums import with_huge_updates
+from mpifed.engine.torch import models, startup
+from mpifed.engine.torch.lanes import train_in_lanes
+from mpifed.engine.torch.loop import LocalLoop
+from mpifed.engine.torch.objective import Objective
+from mpifed.engine.torch.optimizers import Optimizers
+from mpifed.engine.torch.pool import LoopPool
+from mpifed.engine.torch.recognition import network_of
+from mpifed.engine.torch.replica import ModuleReplica
+from mpifed.engine.torch.trial import take_trial_step
+
+
+class ModuleTrainer:
+    compiled_metrics = None
+    saved_as: ModelFormat = "safetensors"
+    stores_frozen = True
+
+    def __init__(self, config: TrainerConfig) -> None:
+        self.config, self._has_lanes = config, False
+        self.lanes = self.clients_at_once = config.lanes or 1
+        with ExitStack() as switches:
+            switches.enter_context(startup.arithmetic(config))
+            self.objective = self._build()
+            self._module = module = self.objective.module
+            if not any(weight.requires_grad for weight in module.parameters()):
+                raise InputError(f"the model {config.model} has no trainable weights.")
+            with naming(f"the model {config.model}"), blame("a step of training"):
+                self._trial = take_trial_step(self.objective, self.stores_frozen)
+                self.layout = models.layout_of(module, self._trial.written, self.stores_frozen)
+            self._optimizers = Optimizers(config.optimizer, config.model)
+            if config.model.file or config.model.is_object:  # the user may hold on to its layers
+                arrays = [array.copy() for array in models.get_weights(module, self.layout)]
+                switches.callback(models.set_weights, module, self.layout, arrays)
+            if config.weights_file:
+                with blame(f"loading the weights in {config.weights_file}"):
+                    self._load_file(config.weights_file)
+            self._while_open = switches.pop_all()
+        self._pool = LoopPool[ModuleReplica](self.layout)
+        self.step = self._pool.step
+
+    def describe(self) -> str:
+        return f"PyTorch {torch.__version__}"
+
+    def weights(self) -> Weights:
+        arrays = models.get_weights(self._module, self.layout)
+        built = Weights.from_arrays(self.layout, arrays)
+        return replace(built, frozen=tuple(array.copy() for array in built.frozen))
+
+    def load(self, weights: Weights, traces: bool = True) -> None:
+        """Make the replicas and try a step, so that one which cannot be taken is bad input."""
+        config = self.config
+        models.set_weights(self._module, self.layout, weights.arrays())
+        for objective in [self.objective, *self._copies()]:
+            replica = ModuleReplica(objective, self.layout, self._trial, self._optimizers)
+            self._pool.add(LocalLoop(replica, self.layout, config))
+        with blame(f"a step of training {config.model}{_about_keras(config)}"):
+            self.step(weights.flat, config.problem.sample, 0.0, (), 0, GradientCorrection(), False)
+        if self.lanes > 1 and (reason := self._against_lanes(weights.flat)):
+            warnings.warn(
+                f"a batch's clients train in turn, not side by side: {reason}", stacklevel=1
+            )
+        else:
+            self._has_lanes = self.lanes > 1
+
+    def train(self, clients: ClientBatch, wanted: Wanted) -> Trained:
+        run = self._in_lanes if self._has_lanes else self._pool.train
+        return with_huge_updates(run, clients, wanted, self.layout)
+
+    def evaluate(
+        self, weights: Sequence[np.ndarray], pieces: Sequence[Rows], predicts: bool
+    ) -> list[Tested]:
+        tested = []
+        with self._pool.borrowed() as loop:
+            for flat, piece in zip(weights, pieces, strict=True):
+                loop.load(flat)
+                tested.append(loop.replica.test(piece.read(), predicts))
+        return tested
+
+    def save(self, flat: np.ndarray, path: str) -> None:
+        with self._pool.borrowed() as loop:
+            loop.load(flat)
+            self._save(loop.replica.objective.module, Path(path))
+
+    def close(self) -> None:
+        self._while_open.close()
+
+    def dense_network(self) -> Network | None:
+        config = self.config
+        is_unusual = config.loss or config.precision == "mixed" or config.model.is_pretrained
+        if is_unusual or self._trial.generators or self._trial.written:
+            return None
+        return network_of(self.objective, self.layout)
+
+    def takes_plain_sgd(self) -> bool:
+        return self._optimizers.is_plain_sgd
+
+    def _build(self) -> Objective:
+        config, device = self.config, startup.own_device(self.config.device)
+        objective = models.build(config.model, config.problem, config.channels, config.seed, device)
+        objective.train_by(config.loss, is_mixed=config.precision == "mixed")
+        return objective
+
+    def _load_file(self, path: Path) -> None:
+        models.load_weights_file(self._module, self.layout, path)
+
+    def _save(self, module: torch.nn.Module, path: Path) -> None:
+        with models.writing_safetensors(path):
+            save_model(module, str(path))
+
+    def _copies(self) -> list[Objective]:
+        """One for each further thread. They share the frozen tensors."""
+        moving = {self.layout.tensors[index].name for index in self.layout.slices}
+        shared = [
+            tensor
+            for name, tensor in models.named_tensors(self._module).items()
+            if name not in moving and isinstance(tensor, torch.nn.Parameter)
+        ]
+        try:
+            return [models.copied(self.objective, shared) for _ in range(self.config.replicas - 1)]
+        except InputError as error:
+            warnings.warn(f"a rank trains one client at a time, as {error}", stacklevel=1)
+            return []
+
+    def _in_lanes(self, clients: ClientBatch, wanted: Wanted) -> Trained:
+        return self._pool.train(clients, wanted, self.lanes, partial(train_in_lanes, self.layout))
+
+    def _against_lanes(self, flat: np.ndarray) -> str | None:
+        config, sample = self.config, self.config.problem.sample
+        if config.rule or not config.optimizer.is_built_in:
+            return "a `gradient` or an optimiser of your own sees one client."
+        if any(map(models.has_hooks, self._module.parameters())):
+            return "a hook on a parameter sees one client."
+        data = ClientData(0, 0, np.array([row_count(sample.y)]), lambda *_: sample)
+        try:
+            self._in_lanes(ClientBatch([data, data], np.ones(2), flat, 0.0), Wanted())
+        except Exception as error:
+            return f"vmap cannot run the model ({one_line(error.__cause__ or error)})."
+        return None
+
+
+def _about_keras(config: TrainerConfig) -> str:
+    if not config.rule or (running := backends.loaded()) in (None, "torch"):
+        return ""
+    return f" (keras.ops runs on {running} here; set KERAS_BACKEND=torch before Keras is imported)"

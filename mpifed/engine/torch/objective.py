@@ -1,0 +1,164 @@
+"""The loss, the scores and the predictions of a module on a batch."""
+
+import copy
+import inspect
+from collections.abc import Mapping
+from contextlib import nullcontext
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from mpifed.core import user_code
+from mpifed.core.errors import InputError
+from mpifed.core.protocols import Batch, Problem
+from mpifed.core.settings import Channels
+from mpifed.core.specs import Spec
+from mpifed.core.trees import Tree, has_channels_last, leaves, map_tree, row_count, shaped_like
+from mpifed.engine.catalogs import LOSSES, TORCH_LOSSES
+from mpifed.engine.torch.heads import probe_outputs
+
+
+class Measured(NamedTuple):
+    loss: Tensor
+    scores: Tensor  # examples, summed loss, correct
+    values: Tensor  # of the first head
+
+
+class Objective:
+    """The user's loss if there is one, else the usual loss of each output's task."""
+
+    def __init__(self, module: nn.Module, problem: Problem, channels: Channels) -> None:
+        self.module, self.problem, self.channels = module.eval(), problem, channels
+        self.device = next(module.parameters(), torch.empty(0)).device
+        self.own_loss: Any = None
+        self._is_mixed = self._is_training = False
+        weights = problem.class_weights
+        self._class_weights = None if weights is None else torch.tensor(weights, device=self.device)
+        x, y = self.sample = self.tensors(problem.sample)
+        with torch.enable_grad():
+            self.outputs = probe_outputs(self.forward(x, training=False), problem.heads, y)
+        problem.check_units(self.outputs[0].units)
+
+    def train_by(self, loss: Spec | None, is_mixed: bool) -> None:
+        self.own_loss, self._is_mixed = _made_loss(loss, self.device) if loss else None, is_mixed
+        first, y = self.outputs[0], leaves(self.sample.y)[0]
+        if isinstance(self.own_loss, nn.BCELoss) and not first.gives_probabilities:
+            raise InputError("with BCELoss, the model must end in a sigmoid for its scores.")
+        are_inputs = any(x.shape == y.shape and (x == y).all() for x in leaves(self.sample.x))
+        if first.key == "logits" and y.ndim > 1 and are_inputs:
+            raise InputError(
+                "the labels are the inputs, which transformers would shift by one, and mpifed does "
+                "not. Give ids[:-1] as the input and ids[1:] as the labels, or use hf:name=."
+            )
+
+    def on_copy(self, module: nn.Module) -> "Objective":
+        """The same, for a copy of its module."""
+        twin = copy.copy(self)
+        twin.module = module
+        return twin
+
+    def tensors(self, batch: Batch) -> Batch:
+        """Copies, since MKL's last bits depend on where in memory an array lies."""
+        return Batch(self.inputs(batch.x), map_tree(self._tensor, batch.y))
+
+    def inputs(self, x: Tree) -> Tree:
+        tensors = [self.in_its_order(self._tensor(array)) for array in leaves(x)]
+        for index in self.problem.masks:
+            tensors[index] = tensors[index].bool()
+        return shaped_like(x, tensors)
+
+    def in_its_order(self, x: Tensor) -> Tensor:
+        """An input with its axes as the module takes them."""
+        moves = self.channels == "first" and has_channels_last(x.shape[1:])
+        return x.movedim(-1, 1).clone(memory_format=torch.contiguous_format) if moves else x
+
+    def forward(self, x: Tree, training: bool, state: Mapping[str, Tensor] | None = None) -> Any:
+        """What the module returns; with a `state`, under those tensors in place of its own."""
+        self.set_mode(training)
+        arguments, keywords = self._arguments(x)
+        with torch.autocast(self.device.type, torch.bfloat16) if self._is_mixed else nullcontext():
+            if state is None:
+                return self.module(*arguments, **keywords)
+            return torch.func.functional_call(self.module, dict(state), arguments, keywords)
+
+    def set_mode(self, training: bool) -> None:
+        if training != self._is_training:
+            self.module.train(training)
+            self._is_training = training
+
+    def measure(
+        self, batch: Batch, training: bool, state: Mapping[str, Tensor] | None = None
+    ) -> Measured:
+        raw = self.forward(batch.x, training, state)
+        labels, first = leaves(batch.y), self.outputs[0]
+        values = [output.values(raw, y) for output, y in zip(self.outputs, labels, strict=True)]
+        if self.own_loss is None:
+            loss = first.loss(values[0], labels[0], self._class_weights if training else None)
+            for output, own, y in zip(self.outputs[1:], values[1:], labels[1:], strict=True):
+                loss = loss + output.loss(own, y, None)
+        elif isinstance(raw, Tensor):
+            loss = self.own_loss(*first.for_own_loss(values[0], labels[0])).float().mean()
+        else:
+            loss = self.own_loss(raw, batch.y).float().mean()
+        detached = values[0].detach()
+        count, hits = first.count_and_hits(detached, labels[0])
+        is_sum = getattr(self.own_loss, "reduction", None) == "sum"
+        summed = loss.detach() if is_sum else loss.detach() * count
+        return Measured(loss, torch.stack([count, summed, hits]), detached)
+
+    def predictions(self, values: Tensor, y: np.ndarray) -> np.ndarray:
+        """Those for the labels `y` of the first head."""
+        return self.outputs[0].predictions(values).cpu().numpy()
+
+    def first_output(self, x: Tree) -> Tensor:
+        """The values for the first head, with dropout off."""
+        shape = (row_count(x), *leaves(self.sample.y)[0].shape[1:])
+        return self.outputs[0].values(self.forward(x, False), torch.empty(shape, device="meta"))
+
+    @torch.no_grad()
+    def predict(self, x: Tree) -> np.ndarray:
+        return self.outputs[0].predictions(self.first_output(self.inputs(x))).cpu().numpy()
+
+    def _arguments(self, x: Tree) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Several inputs are several arguments, unless `forward` has only one."""
+        if isinstance(x, Tensor) or self._takes_one_argument:
+            return (x,), {}
+        return ((), x) if isinstance(x, dict) else (x, {})
+
+    @cached_property
+    def _takes_one_argument(self) -> bool:
+        first, *others = inspect.signature(self.module.forward).parameters.values()
+        return not others and first.kind <= first.POSITIONAL_OR_KEYWORD
+
+    def _tensor(self, array: np.ndarray) -> Tensor:
+        dtype = torch.float32 if array.dtype.kind == "f" else torch.int64
+        return torch.tensor(np.ascontiguousarray(array), dtype=dtype, device=self.device)
+
+
+def input_shape(problem: Problem, channels: Channels) -> Tree:
+    def of_one(array: np.ndarray) -> tuple[int, ...]:
+        shape = array.shape[1:]
+        moves = channels == "first" and has_channels_last(shape)
+        return (shape[-1], *shape[:-1]) if moves else shape
+
+    return map_tree(of_one, problem.sample.x)
+
+
+def _made_loss(spec: Spec, device: torch.device) -> Any:
+    with user_code.blame(f"the loss {spec}"):
+        if spec.is_built_in:
+            lists = {k: torch.tensor(v).float() for k, v in spec.params.items() if "weight" in k}
+            loss = getattr(nn, TORCH_LOSSES[spec.name])(**spec.params | lists)
+        else:
+            loss = LOSSES.make(spec)
+    if not isinstance(loss, nn.Module):
+        return loss
+    if any(parameter.requires_grad for parameter in loss.parameters()):
+        raise InputError(
+            f"the loss {spec} has parameters, which would not be trained. Put them in the model, "
+            "and return what the loss needs of them."
+        )
+    return copy.deepcopy(loss).to(device)

@@ -1,0 +1,99 @@
+"""Telling whether a module is exactly a chain of dense layers, from the calls that it makes."""
+
+from dataclasses import replace
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from mpifed.core.layout import Layout
+from mpifed.core.trees import has_channels_last
+from mpifed.engine.dense.network import ACTIVATIONS, Layer, Network
+from mpifed.engine.torch.models import has_hooks, named_tensors
+from mpifed.engine.torch.objective import Objective
+
+_FLATTENING = ("flatten", "view", "reshape", "contiguous", "float")
+_ASKING_THE_SHAPE = ("size", "dim", "__len__", "__get__")
+
+Call = tuple[str, tuple[Any, ...], Tensor]
+
+
+def network_of(objective: Objective, layout: Layout) -> Network | None:
+    """The caller knows that the module draws nothing, and has the default loss."""
+    problem, (x, y) = objective.problem, objective.sample
+    if not (isinstance(x, Tensor) and isinstance(y, Tensor)) or problem.heads.padding is not None:
+        return None
+    tensors = named_tensors(objective.module)
+    weights = [tensors[each.name] for each in layout.tensors]
+    chains = [_chain(objective, x, training, weights) for training in (True, False)]
+    if any(map(has_hooks, weights)) or not chains[0] or chains[0] != chains[1]:
+        return None
+    (*hidden, last), output = chains[0], objective.outputs[0]
+    loss: Literal["softmax", "sigmoid", "squared"] = "sigmoid" if last.units == 1 else "softmax"
+    loss = "squared" if problem.heads.task == "regression" else loss
+    ends_plainly = last.activation in ("linear", *["log_softmax"] * (loss == "softmax"))
+    if not ends_plainly or output.gives_probabilities or (loss != "squared" and y.ndim > 1):
+        return None
+    if any(layer.activation not in ACTIVATIONS for layer in hidden):
+        return None
+    layers = (*hidden, replace(last, activation="linear"))
+    order = _order(layers, objective, problem.sample.x.shape[1:])
+    return Network(layers, loss, problem.heads, class_weights=problem.class_weights, order=order)
+
+
+def _chain(
+    objective: Objective, x: Tensor, training: bool, weights: list[Tensor]
+) -> list[Layer] | None:
+    objective.set_mode(training)
+    x = x.clone()
+    with _Recording() as recording:
+        result = objective.module(x)
+    chain, start, left, rows = list[Layer](), 0, list(weights), len(x)
+    for name, arguments, made in recording.calls:
+        name, given = name.removesuffix("_"), [a for a in arguments if isinstance(a, Tensor)]
+        if not given or given.pop(0) is not x or made.shape[:1] != (rows,) or made.ndim > 2:
+            return None
+        if name == "linear" and list(map(id, given)) == list(map(id, left[: len(given)])):
+            chain.append(Layer(start, x.shape[1], made.shape[1], has_bias=len(given) > 1))
+            start, left = start + sum(chain[-1].tensor_sizes), left[len(given) :]
+        elif name == "log_softmax" and not torch.equal(made, x.log_softmax(-1)):
+            return None
+        elif name in (*ACTIVATIONS, "log_softmax") and chain and not given:
+            if chain[-1].activation != "linear":
+                return None
+            chain[-1] = replace(chain[-1], activation=name)
+        elif name not in (*_FLATTENING, "squeeze") or given or made.dtype != torch.float32:
+            return None
+        x = made
+    is_whole = result is x and not left and all(weight.requires_grad for weight in weights)
+    return chain if is_whole else None
+
+
+def _order(layers: tuple[Layer, ...], objective: Objective, shape: tuple[int, ...]) -> np.ndarray:
+    """A module's kernels are units × inputs, and it may take an image's values in another order."""
+    order = np.arange(sum(sum(layer.tensor_sizes) for layer in layers))
+    for layer in layers:
+        kernel = order[layer.start :][: layer.inputs * layer.units]
+        turned = kernel.reshape(layer.units, layer.inputs).T
+        if layer is layers[0] and objective.channels == "first" and has_channels_last(shape):
+            turned = np.moveaxis(turned.reshape(shape[-1], *shape[:-1], -1), 0, -2)
+        kernel[:] = turned.flatten()
+    return order
+
+
+class _Recording(TorchFunctionMode):
+    """A call that gives anything but a tensor or a shape may steer the code, and breaks a chain."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[Call] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = func(*args, **kwargs or {}), getattr(func, "__name__", "")
+        if isinstance(result, Tensor) and torch.is_grad_enabled():
+            self.calls.append((name, (*args, *(kwargs or {}).values()), result))
+        elif name not in _ASKING_THE_SHAPE or isinstance(result, Tensor):
+            self.calls.append((name, (), torch.empty(0)))
+        return result

@@ -1,0 +1,97 @@
+"""One thread's copy of a module."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from mpifed.core.errors import RunError
+from mpifed.core.global_random import Stream
+from mpifed.core.layout import Layout
+from mpifed.core.protocols import Batch, Scores
+from mpifed.core.trainer import OptimizerState, Tested
+from mpifed.core.trees import leaves, row_count
+from mpifed.engine.torch.loop import Gradients, Optimizer, backward
+from mpifed.engine.torch.objective import Measured, Objective
+from mpifed.engine.torch.optimizers import Optimizers
+from mpifed.engine.torch.trial import Trial
+
+
+class ModuleReplica:
+    def __init__(
+        self, objective: Objective, layout: Layout, trial: Trial, optimizers: Optimizers
+    ) -> None:
+        self.objective, self.optimizers, self._trial = objective, optimizers, trial
+        self.device, self.tensors, module = objective.device, objective.tensors, objective.module
+
+        layers = dict(module.named_modules())
+
+        def places(kind: str) -> list[tuple[torch.nn.Module, str]]:
+            names = (layout.tensors[index].name.rpartition(".") for index in layout.indices(kind))
+            return [(layers[path], name) for path, _, name in names]
+
+        self.trainable = [getattr(*place) for place in places("trainable")]
+        self._statistics = places("statistic")
+        self._constants = places("frozen")
+        self._need_two_rows = [layers[name] for name in trial.need_two_rows]
+        self.reseed(0)
+
+    def statistics(self) -> list[Tensor]:
+        return [getattr(*place) for place in self._statistics]
+
+    def reseed(self, seed: int) -> None:
+        self.stream = Stream(seed, self._trial.generators)
+
+    def optimizer(self, lr: float, state: OptimizerState) -> Optimizer:
+        return self.optimizers.new(self.objective.module, self.trainable, lr, state)
+
+    def gradients(self, batch: Batch, training: bool) -> tuple[Gradients, Tensor]:
+        """Other threads wait only while this one may draw."""
+        with self.stream:
+            loss, scores, _ = self.measure(batch, training)
+            if self._trial.recomputes:
+                return backward(loss, self.trainable), scores
+        return backward(loss, self.trainable), scores
+
+    def measure(
+        self, batch: Batch, training: bool, state: Mapping[str, Tensor] | None = None
+    ) -> Measured:
+        """BatchNorm cannot normalise a lone value, so there it uses its running statistics."""
+        if not (training and self._need_two_rows and row_count(batch.y) == 1):
+            return self.objective.measure(batch, training, state)
+        self.objective.set_mode(True)
+        try:
+            _set_mode(self._need_two_rows, False)
+            return self.objective.measure(batch, training, state)
+        finally:
+            _set_mode(self._need_two_rows, True)
+
+    @torch.no_grad()
+    def test(self, batch: Batch, predicts: bool) -> Tested:
+        tensors = self.tensors(batch)
+        with Stream(0, self._trial.generators_in_tests):
+            _, scores, values = self.measure(tensors, training=False)
+        if not predicts:
+            return Tested(Scores(*scores.tolist()), None)
+        y, counted = leaves(batch.y)[0], self.objective.outputs[0].counted(leaves(tensors.y)[0])
+        mask = None if counted is None else counted.cpu().numpy()
+        return Tested(Scores(*scores.tolist()), self.objective.predictions(values, y), mask)
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """A tensor that the trial step left alone does not travel, so it must never change."""
+        before = [(tensor := getattr(*place), tensor._version) for place in self._constants]
+        with torch.enable_grad():
+            yield
+        for (layer, name), (tensor, version) in zip(self._constants, before, strict=True):
+            if getattr(layer, name) is not tensor or tensor._version != version:
+                raise RunError(
+                    f"the tensor {name} of {type(layer).__name__} changes in some steps only, so "
+                    "it was taken for a constant. Have the first step of training write it too."
+                )
+
+
+def _set_mode(layers: Sequence[torch.nn.Module], training: bool) -> None:
+    for layer in layers:
+        layer.training = training

@@ -1,0 +1,51 @@
+"""A pretrained base model: one rank downloads it, and all must find the same files."""
+
+import dataclasses
+from pathlib import Path
+
+from mpifed.cluster.world import World
+from mpifed.core.errors import InputError
+from mpifed.core.pretrained import Pretrained
+from mpifed.core.settings import Settings
+from mpifed.core.specs import Spec
+from mpifed.results import weight_files
+from mpifed.results.folder import MANIFEST, read_manifest
+
+
+def fetch(settings: Settings) -> Spec | None:
+    """The model's spec with its revision, so that the run goes on and repeats with these files."""
+    if not (spec := settings.model) or not spec.is_pretrained:
+        return None
+    (base := Pretrained.of(spec)).fetch()
+    return Spec(spec.name, spec.params | {"revision": base.commit}) if base.commit else spec
+
+
+def on_every_rank(world: World, requested: Settings) -> Settings:
+    if not (requested.model and requested.model.is_pretrained):
+        return requested
+    settings = dataclasses.replace(requested, model=world.from_root(lambda: fetch(requested)))
+    found = world.all_gather(world.together(lambda: describe(settings)))
+    if others := [rank for rank, base in enumerate(found) if base != found[0]]:
+        raise InputError(f"rank {others[0]} finds other files for {requested.model} than rank 0.")
+    return settings
+
+
+def describe(settings: Settings) -> dict[str, str | None] | None:
+    model = settings.model
+    return Pretrained.of(model).describe() if model and model.is_pretrained else None
+
+
+def check_initial_weights(settings: Settings, file: Path) -> None:
+    """A run's adapters mean something only on its own base, and at its own scale."""
+    folder = weight_files.folder_of(file)
+    if not (settings.model and settings.model.is_pretrained and (folder / MANIFEST).exists()):
+        return
+    manifest, ours = read_manifest(folder), Pretrained.of(settings.model)
+    if not (base := manifest.get("base")):
+        return
+    theirs = Pretrained.of(Spec.parse(manifest["settings"]["model"]))
+    if (base["sha256"], theirs.scale) != (ours.digest(), ours.scale):
+        raise InputError(
+            f"--init-weights: {folder} was trained on other files or with another alpha, as "
+            f"{manifest['settings']['model']}."
+        )
