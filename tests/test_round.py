@@ -62,7 +62,7 @@ def test_cohort_size_by_fraction_never_counts_on_empty_clients(fraction, expecte
 
 
 def positions(settings, number):
-    data = SimpleNamespace(sizes=np.array([23]), train_batch=lambda client, rows, *keys: rows)
+    data = SimpleNamespace(sizes=np.array([23]), varies=False, train_batch=lambda _, rows, *k: rows)
     work = Batcher(settings, data).data_of(number, 0)
     assert len(work.batch_sizes) == step_counts(settings, data.sizes)[0]
     return [work.read(step, step + 1).tolist() for step in range(len(work.batch_sizes))]

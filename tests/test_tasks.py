@@ -8,7 +8,7 @@ from sklearn.metrics import roc_auc_score
 from support import assert_close, federation, own, shards
 
 import mpifed
-from mpifed.data import loading
+from mpifed.data.readers import python
 from mpifed.data.source import Description
 
 
@@ -116,9 +116,7 @@ def test_several_inputs_and_outputs_train_as_in_keras(train, keras):
 @pytest.mark.parametrize("mask_zero", [False, True])
 @pytest.mark.backends
 def test_padding_counts_in_neither_loss_nor_accuracy(train, keras, monkeypatch, mask_zero):
-    monkeypatch.setattr(
-        loading.arrays, "Description", lambda **_: Description(kind="text", padding=0)
-    )
+    monkeypatch.setattr(python, "_declared", lambda _: Description(kind="text", padding=0))
     tokens = np.random.default_rng(0).integers(1, 5, (12, 7)) * (
         np.arange(7) < np.arange(12)[:, None] % 6 + 2
     )

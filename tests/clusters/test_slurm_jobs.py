@@ -74,7 +74,7 @@ def test_the_time_limit_signal_requeues_a_job_that_ends_as_if_unbroken(slurm, tm
     assert hosts(run) == ["n1", "n2"]
     assert run.rounds["round"].tolist() == list(range(1, ROUNDS + 1))
     assert [len(run.rank_log(rank, "fed-comm-time")) for rank in (0, 1)] == [ROUNDS, ROUNDS]
-    assert job.log().count("loading TensorFlow") == 2  # the second attempt added to the log
+    assert job.log().count("loading PyTorch") == 2  # the second attempt added to the log
 
 
 def test_scancel_stops_a_job_for_good(slurm, tmp_path):

@@ -54,7 +54,7 @@ def resolved(monkeypatch):
         ({"precision": "tf32"}, ("tensorflow", 1, "float32")),
         ({"gpu": "0"}, ("jax", None, "tf32")),
         ({"gpu": "0", "clients": "workers", "precision": "float32"}, ("jax", 1, "float32")),
-        ({"gpu": "0", "model": "net.py:build"}, ("tensorflow", 1, "tf32")),
+        ({"gpu": "0", "model": own("dropout")}, ("tensorflow", 1, "tf32")),
         ({"gpu": "0", "variable": "tensorflow"}, ("tensorflow", 1, "tf32")),
         ({"gpu": "0", "installed": ("tensorflow",)}, ("tensorflow", 1, "tf32")),
     ],
