@@ -17,12 +17,12 @@ run: $(VENV)/.base  ## train on 8 ranks and draw the run; ARGS="--model cnn" add
 test: $(VENV)/.dev  ## run the tests; ARGS goes to pytest
 	KERAS_BACKEND=tensorflow $(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS) || [ $$? = 5 ]
 	for backend in jax torch; do \
-		KERAS_BACKEND=$$backend $(BIN)/python -m pytest -n 2 --dist loadfile -m backends \
+		KERAS_BACKEND=$$backend $(BIN)/python -m pytest -n 2 --dist worksteal -m backends \
 			--ignore=mpifed $(ARGS) || [ $$? = 5 ] || exit 1; \
 	done
 
 test-all: export MPIFED_TEST_ALL = 1
-test-all: test  ## the same, with every method and Keras model on every back end
+test-all: test  ## the same, with every case of the longest lists on every back end
 
 test-gpu: $(VENV)/.dev  ## run the engine's tests on a GPU, under JAX or under KERAS_BACKEND
 	MPIFED_TEST_GPU=1 KERAS_BACKEND=$${KERAS_BACKEND:-jax} $(BIN)/python -m pytest -n 4 \

@@ -35,10 +35,13 @@ MPIRUN = os.environ.get("MPIFED_TEST_MPIRUN") or str(
 )
 
 
-def thinned(cases, step):
-    """All of them under TensorFlow or in `make test-all`; else every `step`-th, to save minutes."""
-    takes_all = BACKEND == "tensorflow" or os.environ.get("MPIFED_TEST_ALL")
-    return list(cases)[:: 1 if takes_all else step]
+def thinned(cases, **steps):
+    """Every n-th case, with n by back end, to save minutes. `make test-all` takes them all.
+
+    Each back end starts at another case, so that together they cover more.
+    """
+    step = 1 if os.environ.get("MPIFED_TEST_ALL") or ON_GPU else steps.get(BACKEND, 1)
+    return list(cases)[list(backends.TITLES).index(BACKEND) % step :: step]
 
 
 def own(name, file="models.py"):

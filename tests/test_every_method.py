@@ -86,7 +86,7 @@ LISTS = {"algorithms": CASES, "attacks and rules": CONTESTS, "uplinks": UPLINKS}
 @pytest.mark.backends
 @pytest.mark.parametrize("listed", LISTS.values(), ids=LISTS)
 def test_one_hash_on_one_and_three_ranks_and_across_a_stop(train, tmp_path, listed):
-    cases = [COMMON | case for case in thinned(listed, 1 if IS_MODULE else 4)]
+    cases = [COMMON | case for case in thinned(listed, tensorflow=4, jax=7)]  # all on PyTorch
     (tmp_path / "cases.json").write_text(json.dumps(cases))
     script = [USER_CODE / "every_method.py", tmp_path / "cases.json"]
     done = python(*script, ranks=3, env={"SIGNAL_SELF": "1"}, timeout=600)

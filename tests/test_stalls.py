@@ -21,7 +21,8 @@ def stalling(where):
             ("client", 3, "in round 2, on client 1, at line"),
             ("server", None, "in round 2, at line"),
         ],
-        2,
+        jax=2,
+        torch=2,
     ),
 )
 def test_the_job_ends_with_the_rank_round_client_and_stack(tmp_path, where, ranks, named):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import assert_close, own, sample, shards, thinned
+from support import BACKEND, assert_close, own, sample, shards, thinned
 
 import mpifed
 from mpifed.core import heartbeat, user_code
@@ -69,7 +69,8 @@ def test_one_full_batch_step_everywhere_is_central_gradient_descent(train, short
             ("one_hot_loss", "sgd", 27),
             ("own_loss", "adagrad", 27),
         ],
-        3,
+        jax=3,
+        torch=2,
     ),
 )
 def test_one_client_is_plain_keras_on_the_same_batches(train, keras, model, optimizer, rows):
@@ -243,7 +244,8 @@ def test_a_long_client_shows_progress_all_along(train, shortcuts):
         return [len(seen) % 2]
 
     seen = []
-    options = {"model": "softmax", "shortcuts": shortcuts, "lanes": 1, "eval_every": 0}
+    model = own("mlp", "modules.py") if BACKEND == "torch" else "softmax"  # Keras is slow there
+    options = {"model": model, "shortcuts": shortcuts, "lanes": 1, "eval_every": 0}
     train(**options, partition=shards(10, 4000), batch_size=2, sampler=draw, rounds=4)
     short, long = np.diff(seen)[1:]
     assert long - short >= 2000 // 100

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import pytest
 import reference
-from support import BACKEND, LANES
+from support import BACKEND, LANES, thinned
 from toy import LABELS, LR, X, clients, rows, trainer
 
 from mpifed.core.protocols import Batch
@@ -135,7 +135,7 @@ def test_an_optimisers_state_goes_on_and_idle_steps_leave_it_alone(keras):
         close(again.updates[k], expected(middle, k, start, momentum=0.9, velocity=velocity)[0])
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS.entries)
+@pytest.mark.parametrize("name", thinned(OPTIMIZERS.entries, jax=3))
 def test_every_optimiser_takes_the_steps_that_keras_takes(keras, name):
     options = list(ENGINES.values())[1][1]
     made = trainer(reference.builder("nothing"), optimizer=name, **options)

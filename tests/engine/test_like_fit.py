@@ -28,7 +28,7 @@ def fitted(case):
     return model, history["loss"][0], scores
 
 
-@pytest.mark.parametrize("name", thinned(CASES, 4))
+@pytest.mark.parametrize("name", thinned(CASES, jax=9, torch=4))
 def test_a_model_trains_and_scores_as_in_keras(train, name):
     reference, train_loss, scores = fitted(case := CASES[name])
     for shortcuts in [False, True][: 1 + case.has_shortcut]:

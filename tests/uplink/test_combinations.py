@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import own, shards
+from support import own, shards, thinned
 
 import mpifed
 from mpifed.cli.combinations import table_lines
@@ -44,7 +44,7 @@ def drawn(seed):
 def test_random_combinations(train, tmp_path):
     common = {"model": "mlp:hidden=[4]", "partition": shards(*range(0, 32, 2)), "rounds": 3}
     outcomes = []
-    for seed in range(80):
+    for seed in thinned(range(80), tensorflow=2):
         settings, results = drawn(seed), tmp_path / str(seed)
         try:
             run = train(**common | settings, eval_every=0, results=results)
