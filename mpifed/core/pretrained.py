@@ -136,10 +136,15 @@ class Pretrained:
         return Path(config).parent
 
 
+def base_of(model: Spec | None) -> Pretrained | None:
+    """The pretrained model that a spec names, if it names one."""
+    return Pretrained.of(model) if model and model.is_pretrained else None
+
+
 def check_base(model: Spec | None, stored: Mapping[str, Any] | None) -> None:
     """Refuse other files than those that a stored run was trained with."""
-    if stored and model and model.is_pretrained:
-        (base := Pretrained.of(model)).fetch()
+    if stored and (base := base_of(model)):
+        base.fetch()
         if base.digest() != stored["sha256"]:
             raise InputError(
                 f"the files of the model {base.name} have changed since the run began."

@@ -12,7 +12,7 @@ import numpy as np
 
 from mpifed.core import user_code
 from mpifed.core.errors import InputError, naming
-from mpifed.core.pretrained import Pretrained
+from mpifed.core.pretrained import base_of
 from mpifed.core.settings import Settings, flag
 from mpifed.core.specs import Spec
 from mpifed.core.streams import stream
@@ -88,7 +88,6 @@ def _store_python(settings: Settings, options: Options) -> Stored:
 
 
 def _options(settings: Settings) -> Options:
-    model = settings.model
     options = Options(
         **{key: getattr(settings, key) for key in _TABLE_SETTINGS},
         group_ids=settings.group_ids,
@@ -96,7 +95,7 @@ def _options(settings: Settings) -> Options:
         target_scaling=settings.target_scaling or "standardize",
         uint8_pixels=settings.uint8_pixels,
         max_tokens=settings.max_tokens,
-        pretrained=Pretrained.of(model) if model and model.is_pretrained else None,
+        pretrained=base_of(settings.model),
         task=settings.task,
         seed=settings.split_seed,
     )

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from mpifed.core.errors import InputError
-from mpifed.core.pretrained import Pretrained
+from mpifed.core.pretrained import Pretrained, base_of
 from mpifed.core.protocols import HASHED_IDS
 from mpifed.core.specs import Spec
 from mpifed.data.source import Chunk, Options, Source
@@ -92,8 +92,7 @@ def new_rows(texts: Any, tokenizer: Mapping[str, Any], model: Spec) -> np.ndarra
     given = texts if isinstance(texts, list | tuple | str) else np.asarray(texts)
     if isinstance(given, str) or not (are_texts(given) or len(given) == 0):
         raise InputError('this run takes a list of texts, as in predict(["one", "another"]).')
-    base = Pretrained.of(model) if model.is_pretrained else None
-    if base:
+    if base := base_of(model):
         base.fetch()
     plain, length = _plain(given), tokenizer["length"]
     if not plain:

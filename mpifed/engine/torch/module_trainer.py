@@ -50,7 +50,8 @@ class ModuleTrainer:
         self.lanes = self.clients_at_once = config.lanes or 1
         with ExitStack() as switches:
             switches.enter_context(startup.arithmetic(config))
-            self.objective = self._build()
+            self.objective = self._build(startup.own_device(config.device))
+            self.objective.train_by(config.loss, is_mixed=config.precision == "mixed")
             self._module = module = self.objective.module
             if not any(weight.requires_grad for weight in module.parameters()):
                 raise InputError(f"the model {config.model} has no trainable weights.")
@@ -124,11 +125,9 @@ class ModuleTrainer:
     def takes_plain_sgd(self) -> bool:
         return self._optimizers.is_plain_sgd
 
-    def _build(self) -> Objective:
-        config, device = self.config, startup.own_device(self.config.device)
-        objective = models.build(config.model, config.problem, config.channels, config.seed, device)
-        objective.train_by(config.loss, is_mixed=config.precision == "mixed")
-        return objective
+    def _build(self, device: torch.device) -> Objective:
+        config = self.config
+        return models.build(config.model, config.problem, config.channels, config.seed, device)
 
     def _load_file(self, path: Path) -> None:
         models.load_weights_file(self._module, self.layout, path)

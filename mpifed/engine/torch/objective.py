@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -72,7 +72,7 @@ class Objective:
 
     def in_its_order(self, x: Tensor) -> Tensor:
         """An input with its axes as the module takes them."""
-        moves = self.channels == "first" and has_channels_last(x.shape[1:])
+        moves = moves_channels(self.channels, x.shape[1:])
         return x.movedim(-1, 1).clone(memory_format=torch.contiguous_format) if moves else x
 
     def forward(self, x: Tree, training: bool, state: Mapping[str, Tensor] | None = None) -> Any:
@@ -138,11 +138,15 @@ class Objective:
         return torch.tensor(np.ascontiguousarray(array), dtype=dtype, device=self.device)
 
 
+def moves_channels(channels: Channels, shape: Sequence[int]) -> bool:
+    """Whether a stored example of this shape reaches the module with its last axis first."""
+    return channels == "first" and has_channels_last(shape)
+
+
 def input_shape(problem: Problem, channels: Channels) -> Tree:
     def of_one(array: np.ndarray) -> tuple[int, ...]:
         shape = array.shape[1:]
-        moves = channels == "first" and has_channels_last(shape)
-        return (shape[-1], *shape[:-1]) if moves else shape
+        return (shape[-1], *shape[:-1]) if moves_channels(channels, shape) else shape
 
     return map_tree(of_one, problem.sample.x)
 

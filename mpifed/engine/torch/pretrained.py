@@ -25,7 +25,6 @@ from mpifed.engine.config import TrainerConfig
 from mpifed.engine.torch.models import CPU, writing_safetensors
 from mpifed.engine.torch.module_trainer import ModuleTrainer
 from mpifed.engine.torch.objective import Measured, Objective
-from mpifed.engine.torch.startup import own_device
 
 _TRIAL_TOKENS = 8
 
@@ -99,11 +98,8 @@ class PretrainedTrainer(ModuleTrainer):
     def describe(self) -> str:
         return f"{super().describe()} with transformers {transformers.__version__}"
 
-    def _build(self) -> Objective:
-        config = self.config
-        objective = build(self._base, config.problem, config.seed, own_device(config.device))
-        objective.train_by(config.loss, is_mixed=config.precision == "mixed")
-        return objective
+    def _build(self, device: torch.device) -> Objective:
+        return build(self._base, self.config.problem, self.config.seed, device)
 
     def _load_file(self, path: Path) -> None:
         if not self._base.lora:

@@ -9,10 +9,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from mpifed.core.layout import Layout
-from mpifed.core.trees import has_channels_last
 from mpifed.engine.dense.network import ACTIVATIONS, Layer, Network
 from mpifed.engine.torch.models import has_hooks, named_tensors
-from mpifed.engine.torch.objective import Objective
+from mpifed.engine.torch.objective import Objective, moves_channels
 
 _FLATTENING = ("flatten", "view", "reshape", "contiguous", "float")
 _ASKING_THE_SHAPE = ("size", "dim", "__len__", "__get__")
@@ -77,7 +76,7 @@ def _order(layers: tuple[Layer, ...], objective: Objective, shape: tuple[int, ..
     for layer in layers:
         kernel = order[layer.start :][: layer.inputs * layer.units]
         turned = kernel.reshape(layer.units, layer.inputs).T
-        if layer is layers[0] and objective.channels == "first" and has_channels_last(shape):
+        if layer is layers[0] and moves_channels(objective.channels, shape):
             turned = np.moveaxis(turned.reshape(shape[-1], *shape[:-1], -1), 0, -2)
         kernel[:] = turned.flatten()
     return order

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from mpifed.cluster.world import World
 from mpifed.core.errors import InputError
-from mpifed.core.pretrained import Pretrained
+from mpifed.core.pretrained import Pretrained, base_of
 from mpifed.core.settings import Settings
 from mpifed.core.specs import Spec
 from mpifed.results import weight_files
@@ -14,14 +14,14 @@ from mpifed.results.folder import MANIFEST, read_manifest
 
 def fetch(settings: Settings) -> Spec | None:
     """The model's spec with its revision, so that the run goes on and repeats with these files."""
-    if not (spec := settings.model) or not spec.is_pretrained:
+    if not (spec := settings.model) or not (base := base_of(spec)):
         return None
-    (base := Pretrained.of(spec)).fetch()
+    base.fetch()
     return Spec(spec.name, spec.params | {"revision": base.commit}) if base.commit else spec
 
 
 def on_every_rank(world: World, requested: Settings) -> Settings:
-    if not (requested.model and requested.model.is_pretrained):
+    if not base_of(requested.model):
         return requested
     settings = dataclasses.replace(requested, model=world.from_root(lambda: fetch(requested)))
     found = world.all_gather(world.together(lambda: describe(settings)))
@@ -31,16 +31,15 @@ def on_every_rank(world: World, requested: Settings) -> Settings:
 
 
 def describe(settings: Settings) -> dict[str, str | None] | None:
-    model = settings.model
-    return Pretrained.of(model).describe() if model and model.is_pretrained else None
+    return base.describe() if (base := base_of(settings.model)) else None
 
 
 def check_initial_weights(settings: Settings, file: Path) -> None:
     """A run's adapters mean something only on its own base, and at its own scale."""
-    folder = weight_files.folder_of(file)
-    if not (settings.model and settings.model.is_pretrained and (folder / MANIFEST).exists()):
+    folder, ours = weight_files.folder_of(file), base_of(settings.model)
+    if not (ours and (folder / MANIFEST).exists()):
         return
-    manifest, ours = read_manifest(folder), Pretrained.of(settings.model)
+    manifest = read_manifest(folder)
     if not (base := manifest.get("base")):
         return
     theirs = Pretrained.of(Spec.parse(manifest["settings"]["model"]))

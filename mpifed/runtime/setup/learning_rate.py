@@ -4,7 +4,7 @@ import decimal
 
 import numpy as np
 
-from mpifed.core.pretrained import Pretrained
+from mpifed.core.pretrained import base_of
 from mpifed.core.settings import USUAL_LR, Settings
 from mpifed.core.specs import Spec
 from mpifed.data.federation import Federation
@@ -27,8 +27,8 @@ def default_lr(settings: Settings, model: Spec, data: Federation) -> float:
     head, optimizer = data.train.head, settings.optimizer
     is_dense = model.is_built_in and model.name in _DENSE_MODELS
     is_sgd = optimizer.is_built_in and optimizer.name.lower() == "sgd"
-    if model.is_pretrained and not is_sgd:
-        return _FOR_ADAPTERS if Pretrained.of(model).lora else _FOR_ADAPTERS / 10
+    if (base := base_of(model)) and not is_sgd:
+        return _FOR_ADAPTERS if base.lora else _FOR_ADAPTERS / 10
     if optimizer.is_built_in and not is_sgd:
         return _ADAPTIVE_LR
     regresses = head.task == "regression"

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from mpifed.core import user_code
 from mpifed.core.config import map_paths
 from mpifed.core.errors import InputError
-from mpifed.core.pretrained import Pretrained
+from mpifed.core.pretrained import base_of
 from mpifed.core.settings import FIELDS, Settings, plain
 from mpifed.core.specs import Spec
 from mpifed.results import folder as names
@@ -80,8 +80,7 @@ def _facts(settings: Settings) -> dict[str, Any]:
         if key not in (*INCIDENTAL, "rounds") and (value := getattr(settings, key)) != field.default
     }
     facts: dict[str, Any] = {k: plain(v) for k, v in map_paths(own, lambda p: Path(p).name).items()}
-    if settings.model and settings.model.is_pretrained:
-        base = Pretrained.of(settings.model)
+    if base := base_of(settings.model):
         facts["model"] = repr(dataclasses.replace(base, name=base.digest(), revision=None))
     if settings.init_weights:
         facts["init_weights"] = _weights_digest(Path(settings.init_weights))
