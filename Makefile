@@ -15,11 +15,13 @@ run: $(VENV)/.base  ## train on 8 ranks and draw the run; ARGS="--model cnn" add
 	$(BIN)/python -m mpifed.plot "$$run"
 
 test: $(VENV)/.dev  ## run the tests; ARGS goes to pytest
-	KERAS_BACKEND=tensorflow $(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS) || [ $$? = 5 ]
-	for backend in jax torch; do \
-		KERAS_BACKEND=$$backend $(BIN)/python -m pytest -n 2 --dist worksteal -m backends \
-			--ignore=mpifed $(ARGS) || [ $$? = 5 ] || exit 1; \
-	done
+	status=5; only="--dist loadfile"; \
+	for backend in tensorflow jax torch; do \
+		KERAS_BACKEND=$$backend $(BIN)/python -m pytest -n 2 $$only $(ARGS) \
+			&& status=0 || [ $$? = 5 ] || exit 1; \
+		only="--dist worksteal -m backends --ignore=mpifed"; \
+	done; \
+	exit $$status  # 5 if no back end had a test to run
 
 test-all: export MPIFED_TEST_ALL = 1
 test-all: test  ## the same, with every case of the longest lists on every back end
