@@ -275,6 +275,66 @@ def test_a_moving_average_and_a_flag_travel_with_the_weights(train):
     assert runs[0].rounds.test_loss.iloc[-1] == pytest.approx(loss)
 
 
+class Counting(nn.Linear):
+    steps = 0
+
+    def forward(self, x):
+        self.steps += self.training
+        return super().forward(x * 2 if self.steps % 3 else x)
+
+
+class Remembering(nn.Linear):
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        self.total, self.means = torch.zeros(4), []
+
+    def forward(self, x):
+        shifted = x + self.total + sum(self.means)
+        self.total += x.mean(0)
+        self.means.append(x.mean(0))
+        return super().forward(shifted)
+
+
+@pytest.mark.parametrize("settings", [{}, {"threads": 2}, {"lanes": 3}])
+@pytest.mark.parametrize("layer", [Counting, Remembering])
+def test_no_client_or_test_gets_the_plain_attributes_that_another_left(train, layer, settings):
+    (x, y), built = map(torch.tensor, TABLE["dataset"]), layer(4, 2)
+    pair, trained = TABLE["dataset"], []
+    for rows in torch.arange(60).split(20):
+        descent = torch.optim.SGD((module := copy.deepcopy(built)).parameters(), 0.05)
+        for _ in range(2):
+            descent.zero_grad()
+            nn.functional.cross_entropy(module(x[rows]), y[rows]).backward()
+            descent.step()
+        trained.append(nn.utils.parameters_to_vector(module.parameters()))
+    mean = copy.deepcopy(built).eval()
+    nn.utils.vector_to_parameters(sum(trained) / 3, mean.parameters())
+
+    given = {"dataset": (pair, pair), "partition": "in-order", "batch_size": 0, "epochs": 2}
+    run = train(**TABLE | given | settings, model=built, lr=0.05)
+    assert_close(run.weights(), mean.state_dict().values())
+    loss = nn.functional.cross_entropy(logits := mean(x).detach(), y).item()
+    assert run.rounds.test_loss[0] == pytest.approx(loss, rel=1e-5)
+    assert_close(run.predict(X), logits.softmax(1)[:, 1])
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:There is a performance drop")
+def test_what_a_layer_sets_up_once_or_remakes_is_no_state(train, capsys):
+    class Late(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.last = nn.utils.weight_norm(nn.Linear(4, 3)), None
+
+        def forward(self, x):
+            self.last = self.last or nn.Linear(3, 2)
+            return self.last(self.first(x))
+
+    assert_close(
+        train(**TABLE, model=Late, lanes=3).weights(), train(**TABLE, model=Late).weights()
+    )
+    assert "in turn" not in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("settings", [{"threads": 2}, {"lanes": 3}])
 def test_a_hook_on_a_parameter_holds_in_every_copy(train, settings):
     masked = nn.Linear(4, 2)

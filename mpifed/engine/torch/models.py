@@ -26,6 +26,7 @@ from mpifed.core.protocols import Problem
 from mpifed.core.settings import Channels
 from mpifed.core.specs import Spec
 from mpifed.core.trees import map_tree
+from mpifed.engine.torch import attributes
 from mpifed.engine.torch.loop import assign
 from mpifed.engine.torch.objective import Objective, input_shape
 
@@ -187,8 +188,9 @@ def _copy_hooks(theirs: Tensor, ours: Tensor) -> None:
 @torch.enable_grad()
 def _check_independent(twin: Objective, original: nn.Module) -> None:
     """A copy of a lambda or of a hook still computes with the layers that it was made with."""
-    foreign = set(map(id, original.parameters()))
+    foreign, plain = set(map(id, original.parameters())), attributes.snapshot(twin.module)
     nodes, seen = [twin.measure(twin.sample, training=False).loss.grad_fn], set()
+    twin.reset(attributes.changed(twin.module, plain))
     for node in nodes:
         if node is not None and node not in seen:
             seen.add(node)

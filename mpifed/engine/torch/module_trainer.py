@@ -118,7 +118,7 @@ class ModuleTrainer:
     def dense_network(self) -> Network | None:
         config = self.config
         is_unusual = config.loss or config.precision == "mixed" or config.model.is_pretrained
-        if is_unusual or self._trial.generators or self._trial.written:
+        if is_unusual or self._trial.generators or self._trial.written or self._trial.changed:
             return None
         return network_of(self.objective, self.layout)
 
@@ -159,6 +159,8 @@ class ModuleTrainer:
             return "a `gradient` or an optimiser of your own sees one client."
         if any(map(models.has_hooks, self._module.parameters())):
             return "a hook on a parameter sees one client."
+        if self._trial.changed:
+            return f"the module changes its attribute {self._trial.changed[0][1]}."
         data = ClientData(0, 0, np.array([row_count(sample.y)]), lambda *_: sample)
         try:
             self._in_lanes(ClientBatch([data, data], np.ones(2), flat, 0.0), Wanted())

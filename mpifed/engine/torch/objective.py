@@ -18,6 +18,7 @@ from mpifed.core.settings import Channels
 from mpifed.core.specs import Spec
 from mpifed.core.trees import Tree, has_channels_last, leaves, map_tree, row_count, shaped_like
 from mpifed.engine.catalogs import LOSSES, TORCH_LOSSES
+from mpifed.engine.torch import attributes
 from mpifed.engine.torch.heads import probe_outputs
 
 
@@ -38,8 +39,13 @@ class Objective:
         weights = problem.class_weights
         self._class_weights = None if weights is None else torch.tensor(weights, device=self.device)
         x, y = self.sample = self.tensors(problem.sample)
+        self._as_built = attributes.snapshot(module)
         with torch.enable_grad():
             self.outputs = probe_outputs(self.forward(x, training=False), problem.heads, y)
+        if attributes.changed(module, self._as_built):  # what a layer sets up only once must stay
+            set_up = attributes.snapshot(module)
+            self.forward(x, training=False)
+            self.reset(attributes.changed(module, set_up))
         problem.check_units(self.outputs[0].units)
 
     def train_by(self, loss: Spec | None, is_mixed: bool) -> None:
@@ -53,6 +59,10 @@ class Objective:
                 "the labels are the inputs, which transformers would shift by one, and mpifed does "
                 "not. Give ids[:-1] as the input and ids[1:] as the labels, or use hf:name=."
             )
+
+    def reset(self, places: Sequence[attributes.Place]) -> None:
+        """Give these plain attributes the values that the module was built with."""
+        attributes.restore(self.module, places, self._as_built)
 
     def on_copy(self, module: nn.Module) -> "Objective":
         """The same, for a copy of its module."""

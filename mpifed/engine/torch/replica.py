@@ -41,7 +41,9 @@ class ModuleReplica:
         return [getattr(*place) for place in self._statistics]
 
     def reseed(self, seed: int) -> None:
+        """A client begins, and must get nothing that the one before it left."""
         self.stream = Stream(seed, self._trial.generators)
+        self.objective.reset(self._trial.changed)
 
     def optimizer(self, lr: float, state: OptimizerState) -> Optimizer:
         return self.optimizers.new(self.objective.module, self.trainable, lr, state)
@@ -70,6 +72,7 @@ class ModuleReplica:
     @torch.no_grad()
     def test(self, batch: Batch, predicts: bool) -> Tested:
         tensors = self.tensors(batch)
+        self.objective.reset(self._trial.changed)
         with Stream(0, self._trial.generators_in_tests):
             _, scores, values = self.measure(tensors, training=False)
         if not predicts:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from mpifed.core import global_random
 from mpifed.core.errors import InputError
 from mpifed.core.trees import row_count
+from mpifed.engine.torch import attributes
 from mpifed.engine.torch.loop import assign, backward
 from mpifed.engine.torch.models import BatchNorm, named_tensors
 from mpifed.engine.torch.objective import Objective
@@ -18,6 +19,7 @@ from mpifed.engine.torch.objective import Objective
 @dataclass(frozen=True)
 class Trial:
     written: Collection[str]  # the tensors that it changes itself
+    changed: list[attributes.Place]  # the plain attributes that it changes
     generators: list[global_random.Generator]  # the global ones that it draws from
     generators_in_tests: list[global_random.Generator]
     recomputes: bool  # the backward pass runs layers again, as under checkpointing
@@ -37,6 +39,7 @@ def take_trial_step(objective: Objective, watches_frozen: bool) -> Trial:
     # A moving average of the weights shows only once they have moved.
     assign(trainable, [1.01 * weight.detach() + 0.001 for weight in trainable])
     versions = {name: tensors[name]._version for name in before}
+    plain = attributes.snapshot(module)
     calls: list[tuple[nn.Module, bool]] = []
 
     def record(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
@@ -64,19 +67,17 @@ def take_trial_step(objective: Objective, watches_frozen: bool) -> Trial:
         for name in kept
         if after[name] is not tensors[name]
         or after[name]._version != versions[name]
-        or not _are_equal(after[name], before[name])
+        or not attributes.are_equal(after[name], before[name])
     ]
     assign([after[name] for name in written], [before[name] for name in written])
+    objective.reset(changed := attributes.changed(module, plain))
     lone = {id(layer) for layer, gets_one_value in calls if gets_one_value}
     moving = set(map(id, trainable))
     return Trial(
         [name for name in written if id(after[name]) not in moving],
+        changed,
         [*drawn, *(each for each in drawn_in_tests if each not in drawn)],
         drawn_in_tests,
         recomputes=len(calls) > forward_calls,
         need_two_rows=[name for name, layer in module.named_modules() if id(layer) in lone],
     )
-
-
-def _are_equal(one: Tensor, other: Tensor) -> bool:
-    return bool(((one == other) | (one.isnan() & other.isnan())).all())
